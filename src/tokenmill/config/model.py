@@ -1,0 +1,55 @@
+"""A model's shape, in one vocabulary for every family and every spelling of config.json."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DTypeName = Literal["bfloat16", "float16", "float32"]
+# "gelu" is the exact one, with erf; "gelu_tanh" is its approximation (gelu_new, gelu_pytorch_tanh, gelu_fast).
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class RotaryConfig:
+    """Rotary position encoding, with transformers' defaults filled in."""
+
+    size: int  # how many of a head's channels rotate; even
+    theta: float
+    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    trained_length: int = 0  # the context before scaling: dynamic, llama3 and yarn
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0  # yarn
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0  # multiplies cosines and sines
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str  # config.json's model_type, which names a module of tokenmill.models
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    context_length: int  # the longest sequence that the model is made for, rotary scaling included
+    activation: Activation
+    norm_eps: float
+    tie_word_embeddings: bool
+    checkpoint_dtype: DTypeName
+    windows: tuple[int | None, ...]  # for each layer: how many tokens a query sees, itself included; None is all
+    rotary: RotaryConfig | None = None  # None: positions are learned, and context_length is a hard limit
+    attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
+    mlp_bias: bool = False  # Llama; for OPT, enable_bias
+    qk_layernorm: bool = False  # Phi
+    # OPT
+    embedding_size: int | None = None  # word_embed_proj_dim, where it differs from hidden_size
+    norm_before: bool = True
+    final_norm: bool = True
+    norm_affine: bool = True
+    # GPT-2
+    scale_by_head_size: bool = True
+    scale_by_layer: bool = False

@@ -1,0 +1,25 @@
+"""The errors that Tokenmill raises on purpose. Each message is one line: the cause, then the remedy."""
+
+
+class TokenmillError(Exception):
+    """Base of every error below."""
+
+
+class ValidationError(TokenmillError, ValueError):
+    """A prompt, a sampling parameter or an engine argument cannot be used."""
+
+    def __init__(self, message: str, *, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class ModelError(TokenmillError, ValueError):
+    """The model cannot be found, read or run."""
+
+
+class CapacityError(TokenmillError, ValueError):
+    """The model and its cache do not fit in memory with these arguments."""
+
+
+class DeviceError(TokenmillError, RuntimeError):
+    """The device cannot be used."""

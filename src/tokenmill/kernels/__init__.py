@@ -1,0 +1,1 @@
+"""One set of operations (`interface`), implemented for each kind of device."""

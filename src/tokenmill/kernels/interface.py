@@ -1,0 +1,100 @@
+"""The operations that a device must supply. `reference/` defines what each computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from tokenmill.config.model import Activation
+from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+
+
+class Recorder:
+    """Runs a part of the step, and may record its kernels to replay them later without Python. This one never does."""
+
+    def padded(self, rows: int) -> int:
+        """How many rows the tensors of a call must have, so that a few recordings serve every size."""
+        return rows
+
+    def run(self, key: Hashable, rows: int, part: Callable[[], Tensor]) -> Tensor:
+        """The result of `part`, valid until this recorder runs again.
+
+        Calls with one key must do the same kernel operations, and nothing else, on the same memory. Only the first
+        `rows` rows of any tensor matter.
+        """
+        return part()
+
+
+class Kernels(ABC):
+    """One device's operations. Activations are contiguous [tokens, size] tensors, and indices are int32."""
+
+    description: str  # for the start-up line
+    device: torch.device
+    dtype: torch.dtype  # of matrices and the cache
+    activation_dtype: torch.dtype
+
+    def recorder(self) -> Recorder:
+        return Recorder()
+
+    def close(self) -> None:  # noqa: B027  (most kernels hold only tensors)
+        """Gives back what the garbage collector would not."""
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Copies an [outputs, inputs] weight of any float dtype and strides, from the CPU or this device."""
+
+    @abstractmethod
+    def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
+        """Uninitialised blocks, each of 2 * block_size * num_kv_heads * head_size numbers of `dtype`."""
+
+    @abstractmethod
+    def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
+        """Replaces each pending_token(i) with drawn[i], or with 0 where that is NO_TOKEN."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """Rows of a packed matrix, so that tied embeddings are stored once."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """out[i] = x[rows[i]]"""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Adds y to x in place, and returns x."""
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """activation(norm(x) @ matrix.T + bias), added to `residual` in place if there is one.
+
+        A gated matrix needs an activation, and gives activation(gates) * values. `residual` is never `x`.
+        Which of these steps share a kernel is the device's affair.
+        """
+
+    @abstractmethod
+    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
+        """As `linear`, in float32."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
+        """Normalises and rotates queries and keys, stores keys and values, and attends.
+
+        `qkv` is [tokens, (num_heads + 2 * num_kv_heads) * head_size] and may be overwritten. The result is
+        [tokens, num_heads * head_size].
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+        """Writes one token id for each row of float32 logits, or NO_TOKEN. The logits are left as they are."""

@@ -1,0 +1,63 @@
+"""Paged attention, one sequence at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Norm
+from tokenmill.kernels.reference.norm import normalized
+
+QUERIES_AT_ONCE = 256  # bounds the [heads, queries, keys] scores of a long prompt
+
+
+def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
+    heads = qkv.view(len(qkv), -1, spec.head_size)
+    queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+    angles = None if spec.rotary is None else spec.rotary[batch.positions]
+    queries = _prepared(queries, spec.query_norm, angles)
+    keys = _prepared(keys, spec.key_norm, angles)
+
+    live = batch.slots >= 0
+    blocks, offsets = batch.slots[live] // cache.block_size, batch.slots[live] % cache.block_size
+    cache.keys[blocks, :, offsets] = keys[live].to(cache.keys.dtype)
+    cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
+
+    out = torch.zeros_like(queries)
+    starts, lengths = batch.query_starts.tolist(), batch.context_lengths.tolist()
+    for sequence, table_start in enumerate(batch.table_starts.tolist()):
+        end, length = starts[sequence + 1], lengths[sequence]
+        for first in range(starts[sequence], end, QUERIES_AT_ONCE):
+            rows = slice(first, min(first + QUERIES_AT_ONCE, end))
+            position = length - (end - first)
+            out[rows] = _attend_run(queries[rows], position, length, batch.block_table[table_start:], spec, cache)
+    return out.flatten(1).to(qkv.dtype)
+
+
+def _prepared(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
+    """[tokens, heads, head size], normalised and rotated, in float32."""
+    heads = heads.float() if norm is None else normalized(heads, norm)
+    if angles is None:
+        return heads
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    low, high, still = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
+
+
+def _attend_run(
+    queries: Tensor, position: int, length: int, blocks: Tensor, spec: AttentionSpec, cache: KVCache
+) -> Tensor:
+    """Consecutive queries, the first at `position`, of a sequence that has `length` tokens in the cache."""
+    behind = spec.window or length
+    ahead = 1 if spec.causal else behind
+    # Only slots that some query sees are read: any other may hold NaN, which a zero weight would not cancel.
+    end = min(position + len(queries) - 1 + ahead, length)
+    seen = torch.arange(max(position - behind + 1, 0), end, device=queries.device)
+    where = blocks[seen // cache.block_size], slice(None), seen % cache.block_size
+    keys, values = (part[where].float().transpose(0, 1) for part in (cache.keys, cache.values))
+    distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
+    visible = (distance < behind) & (-distance < ahead)
+    out = F.scaled_dot_product_attention(
+        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=spec.scale, enable_gqa=True
+    )
+    return out[0].transpose(0, 1)
