@@ -1,0 +1,118 @@
+"""The kinds of value that an option takes: how each is described, checked and read from a command line."""
+
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kind:
+    description: str  # completes "<option> must be ..."
+    normalise: Callable[[Any], Any]  # raises ValueError or TypeError for a value of another kind
+    parse: Callable[[str], Any] = str  # a flag's text, into what `normalise` takes
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def integer(minimum: int, maximum: int = 2**63 - 1) -> Kind:
+    def normalise(value: Any) -> int:
+        _require(isinstance(value, numbers.Integral) and not isinstance(value, bool))
+        _require(minimum <= value <= maximum)
+        return int(value)
+
+    return Kind(f"an integer from {minimum} to {maximum}".replace(str(2**63 - 1), "2^63-1"), normalise, int)
+
+
+def choice(*names: str, **aliases: str) -> Kind:
+    spellings = {name: name for name in names} | aliases
+
+    def normalise(value: Any) -> str:
+        spelling = str(value).lower().removeprefix("torch.")  # a torch.dtype prints as its name
+        _require(spelling in spellings)
+        return spellings[spelling]
+
+    return Kind(f"one of {', '.join(spellings)}", normalise)
+
+
+def _size(value: Any) -> int:
+    """vLLM's suffixes: k, m, g and t are powers of 1000, and their capitals are powers of 1024."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", value.strip())
+        if match:
+            base = 1024 if match[2].isupper() else 1000
+            value = Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1)
+        value = int(value)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return int(POSITIVE.normalise(value))
+
+
+def _length(value: Any) -> int | None:
+    return None if value in ("auto", "-1", -1) else _size(value)
+
+
+def _switch(value: Any) -> bool:
+    _require(value in (True, False))
+    return bool(value)
+
+
+def _number(value: Any) -> float:
+    _require(isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300)
+    _require(math.isfinite(value))
+    return float(value)
+
+
+def _positive_number(value: Any) -> float:
+    _require(_number(value) > 0)
+    return float(value)
+
+
+def _fraction(value: Any) -> float:
+    _require(_positive_number(value) <= 1)
+    return float(value)
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value)
+    _require(isinstance(text, str) and text and "\0" not in text)
+    return str(text)
+
+
+def _token(value: Any) -> str | bool:
+    return value if isinstance(value, bool) else _text(value)
+
+
+def _device(value: Any) -> str:
+    name = str(value).lower()  # a torch.device prints as its name
+    _require(re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name))
+    return name
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    _require(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    return dict(value)
+
+
+SWITCH = Kind("true or false", _switch)
+POSITIVE = Kind("a positive integer", integer(1).normalise, int)
+NUMBER = Kind("a number", _number, float)
+POSITIVE_NUMBER = Kind("a positive number", _positive_number, float)
+FRACTION = Kind("a number above 0 and at most 1", _fraction, float)
+SIZE = Kind("a positive integer (8k is 8000, 8K is 8192)", _size)
+LENGTH = Kind("auto or a positive integer (32k is 32000, 32K is 32768)", _length)
+TEXT = Kind("a non-empty string", _text)
+TOKEN = Kind("a string, true or false", _token)
+DEVICE = Kind("auto, cpu, cuda or cuda:N", _device)
+MAPPING = Kind("a dict", _mapping, json.loads)
+MAPPING_OR_FUNCTION = Kind(
+    "a dict or a function", lambda value: value if callable(value) else _mapping(value), json.loads
+)

@@ -1,0 +1,99 @@
+"""config.json into a ModelConfig: apply the user's overrides, find the family, and refuse what cannot run rightly."""
+
+import copy
+import difflib
+import reprlib
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from tokenmill.config.entries import Entries
+from tokenmill.config.families import FAMILIES, Family
+from tokenmill.config.model import ModelConfig
+from tokenmill.config.rotary import flatten_rotary
+from tokenmill.errors import ModelError, ValidationError
+from tokenmill.logs import logger
+
+MAX_HEAD_SIZE = 256
+
+Overrides = dict[str, Any] | Callable[[Any], Any] | None
+
+
+class _Attributes(SimpleNamespace):
+    """What a function in hf_overrides gets in place of transformers' config object."""
+
+    def update(self, values: dict[str, Any]) -> None:
+        vars(self).update(values)
+
+
+def config_entries(values: dict[str, Any], overrides: Overrides, source: str) -> Entries:
+    """The entries of config.json with the overrides applied, each under one spelling."""
+    if callable(overrides):
+        attributes = _Attributes(**copy.deepcopy(values))
+        result = overrides(attributes)
+        if result is not None and not hasattr(result, "__dict__"):
+            raise ValidationError("A function in hf_overrides must return the config it got.", parameter="hf_overrides")
+        values, overrides = vars(result or attributes), None
+    return Entries(
+        _one_spelling(values) | _one_spelling(overrides or {}),
+        origin=f"the config.json of {source!r}",
+        remedy="use another checkpoint or, if the entry is a mistake, correct it with hf_overrides",
+    )
+
+
+def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
+    values = flatten_rotary(values)
+    if "torch_dtype" in values:
+        older = values.pop("torch_dtype")
+        values["dtype"] = values.get("dtype") or older
+    return values
+
+
+def model_config(config: Entries) -> ModelConfig:
+    family = _family(config)
+    quantization = config.get("quantization_config") or config.get("compression_config") or config.get("quantization")
+    if quantization:
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ModelError(
+            f"In {config.origin}, a quantization_config ({reprlib.repr(method or quantization)}) marks quantised "
+            "weights, which are not supported; use the model's 16-bit checkpoint."
+        )
+    config.require_neutral("is_causal", True)
+    config.require_neutral("is_encoder_decoder", False)
+    config.require_neutral("pruned_heads", {})
+    config.require_neutral("per_layer_config", {})
+
+    model = family.read(config)
+    if model.head_size % 2 or model.head_size > MAX_HEAD_SIZE:
+        raise config.error(f"the head size is {model.head_size}, but it must be even and at most {MAX_HEAD_SIZE}")
+    if model.num_heads % model.num_kv_heads:
+        raise config.error(
+            f"num_attention_heads ({model.num_heads}) is not a multiple of num_key_value_heads ({model.num_kv_heads})"
+        )
+    return model
+
+
+def _family(config: Entries) -> Family:
+    model_type, architectures = config.get("model_type"), config.get("architectures") or []
+    if not isinstance(architectures, list):
+        raise config.error("architectures must be a list of class names")
+    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if family is None:
+        raise ModelError(
+            f"In {config.origin}, model_type {model_type!r} with architectures {architectures!r} is not supported; "
+            f"use a model of one of these types: {', '.join(FAMILIES)}."
+        )
+    if architectures and family.architecture.lower() not in (str(name).lower() for name in architectures):
+        raise ModelError(
+            f"In {config.origin}, the architecture {architectures[0]!r} is not supported; "
+            f"use a checkpoint of {family.architecture}, the {model_type} model that generates text."
+        )
+    return family
+
+
+def report_idle_overrides(config: Entries, overridden: Iterable[str]) -> None:
+    """Say which overrides nothing has read, since a misspelt one would otherwise pass for applied."""
+    for key in sorted(_one_spelling(dict.fromkeys(overridden)).keys() - config.keys_read):
+        nearest = difflib.get_close_matches(key, config.keys_read, 1, 0.8)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
+        logger.warning("hf_overrides[%r] has no effect on this model%s", key, hint)

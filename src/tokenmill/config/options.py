@@ -1,0 +1,165 @@
+"""The engine's arguments. Python keywords, flags and docs/engine-arguments.md all come from this one definition."""
+
+import dataclasses
+import difflib
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from tokenmill.config import kinds
+from tokenmill.config.model import DTypeName
+from tokenmill.config.vllm_options import VLLM_OPTIONS
+from tokenmill.errors import ValidationError
+from tokenmill.logs import logger
+
+BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at a time
+
+_Args = TypeVar("_Args", bound="EngineArgs")
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: kinds.Kind
+    default: Any
+    help: str
+    secret: bool  # its value is never printed
+
+
+def option(kind: kinds.Kind, default: Any, help: str, *, secret: bool = False) -> Any:
+    return dataclasses.field(default=default, repr=not secret, metadata={"option": Option(kind, default, help, secret)})
+
+
+@dataclass(init=False)
+class EngineArgs:
+    """Every value is checked and normalised when it is set. None stands for the default."""
+
+    model: str = option(kinds.TEXT, None, "A repository on the Hugging Face Hub, or a folder. Required.")
+    tokenizer: str | None = option(kinds.TEXT, None, "The tokenizer's repository or folder. Unset: the model's.")
+    tokenizer_mode: str = option(
+        kinds.choice("auto", hf="auto", slow="auto"), "auto", "All three modes use the tokenizers library."
+    )
+    skip_tokenizer_init: bool = option(
+        kinds.SWITCH, False, "Load no tokenizer: prompts are token ids, and outputs have no text."
+    )
+    trust_remote_code: bool = option(
+        kinds.SWITCH, False, "No supported model needs code from its repository, and none is run either way."
+    )
+    revision: str | None = option(kinds.TEXT, None, "The model's branch, tag or commit. Unset: main.")
+    tokenizer_revision: str | None = option(
+        kinds.TEXT, None, "The tokenizer's branch, tag or commit. Unset: revision, if it is in the model's repository."
+    )
+    download_dir: str | None = option(kinds.TEXT, None, "Where downloads are kept. Unset: the Hugging Face cache.")
+    hf_token: str | bool | None = option(
+        kinds.TOKEN,
+        None,
+        "A token for gated and private repositories. Unset: HF_TOKEN or the saved login.",
+        secret=True,
+    )
+    hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(
+        kinds.MAPPING_OR_FUNCTION,
+        None,
+        "Values that replace those of config.json. A function gets them as attributes of an object, and returns it.",
+    )
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        kinds.choice("auto", "safetensors", "pt", "dummy", hf="auto"),
+        "auto",
+        "Which weights to read: auto prefers safetensors, pt is pytorch_model.bin, and dummy makes random ones.",
+    )
+    dtype: Literal["auto"] | DTypeName = option(
+        kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
+        "auto",
+        "The type of weights and activations. With auto, the checkpoint and the device decide.",
+    )
+    device: str = option(kinds.DEVICE, "auto", "Where to run. With auto, on an NVIDIA card if one is visible.")
+    seed: int = option(kinds.integer(-(2**63), 2**64 - 1), 0, "Seeds the requests that have no seed of their own.")
+    max_model_len: int | None = option(
+        kinds.LENGTH,
+        None,
+        "The most tokens in a prompt and its output together. Unset: the model's context, or as much of it as fits.",
+    )
+    max_num_seqs: int | None = option(
+        kinds.POSITIVE, None, "The most sequences in a step. Unset: chosen for the device."
+    )
+    max_num_batched_tokens: int | None = option(
+        kinds.SIZE, None, "The most tokens in a step. Unset: chosen for the device."
+    )
+    gpu_memory_utilization: float | None = option(
+        kinds.FRACTION, None, "The largest share of the card's memory that this engine may take."
+    )
+    kv_cache_memory_bytes: int | None = option(
+        kinds.SIZE, None, "The size of the KV cache. Unset: what the requests could fill, within the free memory."
+    )
+    block_size: int | None = option(
+        kinds.integer(1, 2**16),
+        None,
+        f"Tokens in a block of the cache, rounded up to a multiple of {BLOCK_SIZE_MULTIPLE}. Unset: chosen for the device.",
+    )
+    num_gpu_blocks_override: int | None = option(
+        kinds.POSITIVE, None, "The number of blocks in the cache, on any device."
+    )
+    enable_prefix_caching: bool = option(kinds.SWITCH, True, "Reuse the cache of prompts that begin alike.")
+    enable_chunked_prefill: bool = option(kinds.SWITCH, True, "Spread a long prompt over several steps.")
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        kinds.choice("fcfs", "priority"), "fcfs", "Serve in order of arrival, or the lowest priority value first."
+    )
+    async_scheduling: bool | None = option(
+        kinds.SWITCH, None, "Plan the next step while this one runs. Unset: chosen for the device."
+    )
+    enforce_eager: bool = option(kinds.SWITCH, False, "Capture no CUDA graphs.")
+    max_logprobs: int = option(
+        kinds.integer(-1, 2**31 - 1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
+    )
+    generation_config: str = option(
+        kinds.TEXT,
+        "auto",
+        "Where sampling defaults come from: auto is the model's generation_config.json, "
+        "vllm or tokenmill is nowhere, and anything else is a folder or repository with that file.",
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        kinds.MAPPING, None, "Sampling defaults that replace those. Here max_new_tokens also caps every request."
+    )
+    chat_template: str | None = option(kinds.TEXT, None, "A Jinja chat template, or its path. Unset: the tokenizer's.")
+    use_tqdm_on_load: bool = option(kinds.SWITCH, True, "Show a progress bar while weights are read.")
+
+    def __init__(self, model: Any = None, **keywords: Any) -> None:
+        for name, value in (dict.fromkeys(self.options()) | keywords | {"model": model}).items():
+            setattr(self, name, value)
+
+    @classmethod
+    def from_keywords(cls: type[_Args], **keywords: Any) -> _Args:
+        return cls(**keywords)
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {field.name: field.metadata["option"] for field in dataclasses.fields(cls)}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        options = self.options()
+        if name in options:
+            super().__setattr__(name, _checked(name, options[name], value))
+        elif name in VLLM_OPTIONS:
+            VLLM_OPTIONS[name].answer(name, value)
+        else:
+            nearest = difflib.get_close_matches(name, options, 1, 0.8) or difflib.get_close_matches(
+                name, [*options, *VLLM_OPTIONS], 1
+            )
+            remedy = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
+            raise ValidationError(f"{name!r} is not an engine argument; {remedy}", parameter=name)
+
+
+def _checked(name: str, option: Option, value: Any) -> Any:
+    if value is None:
+        if name == "model":
+            raise ValidationError("No model was given; name a Hugging Face repository or a folder.", parameter=name)
+        return option.default
+    try:
+        value = option.kind.normalise(value)
+    except (TypeError, ValueError):
+        given = "" if option.secret else f", not {reprlib.repr(value)}"
+        raise ValidationError(f"{name} must be {option.kind.description}{given}.", parameter=name) from None
+    if name == "block_size" and value % BLOCK_SIZE_MULTIPLE:
+        rounded = value + -value % BLOCK_SIZE_MULTIPLE
+        logger.info("block_size=%d is rounded up to %d, a multiple of %d.", value, rounded, BLOCK_SIZE_MULTIPLE)
+        return rounded
+    return value

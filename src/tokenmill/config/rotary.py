@@ -1,0 +1,103 @@
+"""The rotary entries of config.json, as transformers 4 and 5 write them."""
+
+import dataclasses
+import math
+from typing import Any
+
+from tokenmill.config import kinds
+from tokenmill.config.entries import Entries
+from tokenmill.config.model import RotaryConfig
+
+_SHARED_KEYS = ("rope_theta", "partial_rotary_factor")
+_SCALING_KEYS = {
+    *("rope_type", "type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "attention_factor", "attn_factor", "mscale", "mscale_all_dim", "finetuned"),
+}
+_SCALINGS = kinds.choice("default", "linear", "dynamic", "llama3", "yarn")
+
+
+def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
+    """Respell in transformers 4's way, where each setting has one place and so an override cannot miss it."""
+    flat = dict(values)
+    if "rope_parameters" not in flat and "rope_scaling" not in flat:
+        return flat
+    parameters = flat.pop("rope_parameters", None)
+    scaling = flat["rope_scaling"] = flat.get("rope_scaling") or parameters
+    for inner in (parameters, scaling):
+        if isinstance(inner, dict):
+            flat |= {key: inner[key] for key in _SHARED_KEYS if inner.get(key) is not None}
+    if isinstance(scaling, dict):
+        flat["rope_scaling"] = {key: value for key, value in scaling.items() if key not in _SHARED_KEYS}
+    return flat
+
+
+def read_rotary(config: Entries, size: int, max_positions: int) -> tuple[RotaryConfig, int]:
+    """The rotation of `size` channels, and the context length that its scaling gives."""
+    if size < 2 or size % 2:
+        raise config.error(
+            f"the head size and partial_rotary_factor leave {size} channels to rotate, not an even number"
+        )
+    values = config.get("rope_scaling", kinds.MAPPING, {})
+    entries = Entries(values, f"the rotary scaling of {config.origin}", config.remedy)
+    scaling = entries.get("rope_type", _SCALINGS) or entries.get("type", _SCALINGS, "default")
+    for key in sorted(values.keys() - _SCALING_KEYS):
+        entries.require_neutral(key)
+
+    rotary = RotaryConfig(size=size, theta=config.number("rope_theta", 10000.0), scaling=scaling)
+    if rotary.theta <= 1:
+        raise config.error(f"rope_theta must be above 1, not {rotary.theta}")
+    if scaling == "default":
+        if "rope_type" not in values and "type" not in values:
+            entries.require_neutral("factor", 1)  # a factor with no type to apply it
+        return rotary, max_positions
+
+    trained_length = config.count(
+        "original_max_position_embeddings", entries.count("original_max_position_embeddings", max_positions)
+    )
+    if entries.get("factor") is None and scaling != "yarn":
+        raise entries.error(f"{scaling} scaling needs a factor")
+    factor = entries.number("factor", max_positions / trained_length)
+    if not 1 <= factor <= 2**20:
+        raise entries.error(f"factor must be from 1 to 2^20, not {factor}")
+    rotary = dataclasses.replace(rotary, factor=factor)
+
+    if scaling == "linear":
+        return rotary, int(max_positions * factor)
+    if scaling == "dynamic":
+        if size == 2:
+            raise entries.error("dynamic scaling needs more than 2 channels to rotate")
+        return dataclasses.replace(rotary, trained_length=max_positions), int(max_positions * factor)
+    rotary = dataclasses.replace(rotary, trained_length=trained_length)
+    if scaling == "llama3":
+        return _with_llama3(rotary, entries), max_positions
+    return _with_yarn(rotary, entries), max(max_positions, int(trained_length * factor))
+
+
+def _with_llama3(rotary: RotaryConfig, entries: Entries) -> RotaryConfig:
+    low, high = entries.number("low_freq_factor", 0), entries.number("high_freq_factor", 0)
+    if not 0 < low < high:
+        raise entries.error("llama3 scaling needs a low_freq_factor and a greater high_freq_factor")
+    return dataclasses.replace(rotary, low_freq_factor=low, high_freq_factor=high)
+
+
+def _with_yarn(rotary: RotaryConfig, entries: Entries) -> RotaryConfig:
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(rotary.factor)
+
+    def nonzero(key: str, default: float) -> float:
+        """transformers reads a zero here as an absent value."""
+        return default if entries.get(key) == 0 else entries.number(key, default)
+
+    mscale, mscale_all_dim = nonzero("mscale", 0), nonzero("mscale_all_dim", 0)
+    derived = magnitude(mscale) / magnitude(mscale_all_dim) if mscale and mscale_all_dim else magnitude(1)
+    beta_fast, beta_slow = nonzero("beta_fast", 32), nonzero("beta_slow", 1)
+    if beta_fast < beta_slow:
+        raise entries.error("beta_fast must be at least beta_slow")
+    return dataclasses.replace(
+        rotary,
+        beta_fast=beta_fast,
+        beta_slow=beta_slow,
+        truncate=entries.switch("truncate", True),
+        # attn_factor is the multiplier of YaRN's authors, which some checkpoints carry and transformers passes over.
+        attention_factor=entries.number("attention_factor", derived * entries.number("attn_factor", 1)),
+    )

@@ -1,0 +1,223 @@
+"""The engine arguments of vLLM 0.4 to 0.35 that Tokenmill does not have, and the answer that each gets.
+
+One that asks for a missing feature is refused. One that cannot change a result here gets a line of notice.
+A neutral value, which asks for nothing, passes in silence.
+"""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenmill.errors import ValidationError
+from tokenmill.logs import logger
+
+
+@dataclass(frozen=True)
+class VllmOption:
+    refused: bool
+    reason: str
+    form: Literal["switch", "value", "list"]  # what follows its flag: nothing, one word, or several
+    neutral: tuple[Any, ...]  # beside None and empty containers
+
+    def answer(self, name: str, value: Any) -> None:
+        if value is None or value in (*self.neutral, {}, [], ()):
+            return
+        if not self.refused:
+            logger.info("%s is ignored: %s.", name, self.reason)
+            return
+        remedy = f"remove it or pass {self.neutral[0]!r}" if self.neutral else "remove it"
+        raise ValidationError(
+            f"{name}={reprlib.repr(value)} is not supported: {self.reason}; {remedy}.", parameter=name
+        )
+
+
+VLLM_OPTIONS: dict[str, VllmOption] = {}
+
+
+def _declare(refused: bool, reason: str, switches: str, values: str, lists: str, neutral: dict[str, Any]) -> None:
+    """Names come as words of a string or, where they have neutral values (one, or a tuple), as keys of `neutral`."""
+    VLLM_OPTIONS.update(dict.fromkeys(switches.split(), VllmOption(refused, reason, "switch", (False,))))
+    VLLM_OPTIONS.update(dict.fromkeys(values.split(), VllmOption(refused, reason, "value", ())))
+    VLLM_OPTIONS.update(dict.fromkeys(lists.split(), VllmOption(refused, reason, "list", ())))
+    for name, given in neutral.items():
+        allowed = given if isinstance(given, tuple) else (given,)
+        VLLM_OPTIONS[name] = VllmOption(refused, reason, "switch" if isinstance(allowed[0], bool) else "value", allowed)
+
+
+def _refuse(reason: str, *, switches: str = "", values: str = "", lists: str = "", **neutral: Any) -> None:
+    _declare(True, reason, switches, values, lists, neutral)
+
+
+def _ignore(reason: str, *, switches: str = "", values: str = "", lists: str = "", **neutral: Any) -> None:
+    _declare(False, reason, switches, values, lists, neutral)
+
+
+_refuse(
+    "an engine runs on one device",
+    switches="data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb",
+    tensor_parallel_size=1,
+    pipeline_parallel_size=1,
+    data_parallel_size=1,
+    data_parallel_size_local=1,
+    data_parallel_rank=0,
+    data_parallel_start_rank=0,
+    decode_context_parallel_size=1,
+    prefill_context_parallel_size=1,
+    nnodes=1,
+    node_rank=0,
+    distributed_executor_backend=("uni", "mp"),
+)
+_refuse("choose the card with device or CUDA_VISIBLE_DEVICES", values="device_ids")
+_refuse(
+    "weights and the KV cache are not quantised",
+    values="quantization quantization_config quantization_param_path",
+    kv_cache_dtype="auto",
+)
+_refuse(
+    "adapters are not applied (merge one into its base model with PEFT)",
+    switches="enable_lora enable_prompt_adapter",
+    values="default_mm_loras qlora_adapter_name_or_path",
+)
+_refuse(
+    "there is no speculative decoding",
+    values="speculative_config speculative_model spec_method spec_model",
+    spec_tokens=0,
+    num_speculative_tokens=0,
+)
+_refuse(
+    "the engine only generates text from tokens",
+    switches="enable_prompt_embeds enable_mm_embeds mm_encoder_only enable_return_routed_experts",
+    values="pooler_config override_pooler_config io_processor_plugin diffusion_config aux_output_config engram_config",
+    runner=("auto", "generate"),
+    task=("generate", "auto"),
+    convert=("auto", "none"),
+)
+_refuse(
+    "the sampler does not have this feature",
+    switches="watermark return_sampling_mask enable_trace_replay",
+    values="watermark_config reasoning_config reasoning_parser reasoning_parser_plugin",
+    lists="logits_processors masked_token_ids",
+    logprobs_mode="raw_logprobs",
+    enable_reasoning=False,
+)
+_refuse(
+    "weights and the KV cache stay on the device",
+    switches="enable_sleep_mode",
+    values="kv_transfer_config kv_events_config ec_transfer_config ec_events_config weight_transfer_config",
+    cpu_offload_gb=0,
+    offload_group_size=0,
+    kv_offloading_size=0,
+)
+_refuse(
+    "vLLM's classes cannot be replaced here",
+    values="scheduler_cls model_class_overrides",
+    worker_cls="auto",
+    worker_extension_cls="",
+    model_impl=("auto", "vllm", "tokenmill"),
+)
+_refuse(
+    "the model is read from its own config.json, which hf_overrides can change",
+    switches="disable_sliding_window",
+    values="hf_config_path rope_scaling rope_theta",
+    config_format=("auto", "hf"),
+)
+
+_ignore(
+    "it is obsolete in vLLM too",
+    switches="""worker_use_ray engine_use_ray use_v2_block_manager disable_log_requests disable_async_output_proc
+    multi_step_stream_outputs disable_cascade_attn disable_mm_preprocessor_cache calculate_kv_scales""",
+    values="""max_context_len_to_capture max_seq_len_to_capture num_lookahead_slots tokenizer_pool_size
+    tokenizer_pool_type tokenizer_pool_extra_config lora_extra_vocab_size image_input_type image_token_id
+    image_input_shape image_feature_size scheduler_delay_factor num_scheduler_steps preemption_mode max_paddings
+    speculative_max_model_len guided_decoding_backend max_num_partial_prefills max_long_partial_prefills""",
+    lists="cuda_graph_sizes",
+    swap_space=0,
+)
+_ignore(
+    "it tunes vLLM's compiler or kernels",
+    switches="""enable_flashinfer_autotune monokernel use_fp64_gumbel enable_batch_sharded_sampling
+    enable_cumem_allocator fail_on_environ_validation allow_deprecated_quantization checkpoint_prepare_on_startup""",
+    values="""compilation_config optimization_level performance_mode max_cudagraph_capture_size attention_backend
+    attention_config kernel_config linear_backend moe_backend ir_op_priority additional_config gdn_prefill_backend
+    kda_decode_backend kda_prefill_backend sparse_indexer_topk_backend structured_outputs_config
+    renderer_num_workers watchdog_config""",
+    lists="cudagraph_capture_sizes",
+)
+_ignore(
+    "it tunes vLLM's scheduler or cache",
+    switches="""disable_hybrid_kv_cache_manager enable_extensible_kv_cache kv_sharing_fast_prefill
+    long_prefill_token_threshold_adaptive scheduler_reserve_full_isl swa_bounded_replay""",
+    values="""async_scheduling_depth cache_aware_admission_threshold cache_aware_admission_window
+    long_prefill_token_threshold max_num_active_seqs max_num_scheduled_tokens prefill_schedule_interval
+    prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit""",
+    lists="kv_cache_dtype_skip_layers",
+    stream_interval=1,
+)
+_ignore(
+    "it tunes vLLM's loader",
+    switches="shuffle_safetensors_files",
+    values="""code_revision max_parallel_loading_workers model_loader_extra_config pt_load_map_location
+    safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads""",
+    lists="ignore_patterns",
+)
+_ignore(
+    "it tunes work across several devices, and an engine runs on one",
+    switches="""disable_custom_all_reduce disable_nccl_for_dp_synchronization dcp_q_replicate enable_dbo
+    enable_elastic_ep enable_ep_weight_filter enable_eplb enable_expert_parallel enable_fault_tolerance enable_hc_sp
+    enable_nccl_comm_suspend enable_shm_tensor_arena numa_bind ray_workers_use_nsight""",
+    values="""all2all_backend cp_kv_cache_interleave_size cpu_distributed_timeout_seconds data_parallel_address
+    data_parallel_backend data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port
+    dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
+    distributed_timeout_seconds dp_sync_interval elastic_ep_max_dp_size eplb_config expert_placement_strategy
+    fault_tolerance_config master_addr master_port pp_microbatch_min_tokens ubatch_size""",
+    lists="numa_bind_cpus numa_bind_nodes",
+)
+_ignore(
+    "it tunes adapters, and none is in use",
+    switches="""enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
+    enable_tower_connector_lora fully_sharded_loras specialize_active_lora""",
+    values="lora_split_k_reduction max_cpu_loras max_expert_lora_rank max_lora_cls_labels",
+    lists="lora_target_modules",
+    max_loras=1,
+    max_lora_rank=16,
+    lora_dtype="auto",
+)
+_ignore(
+    "it tunes offloading or sleep, and neither is in use",
+    switches="sleep_mode_offload_cudagraph",
+    values="""kv_offloading_backend max_async_kv_loads_per_step max_num_inflight_kv_loads offload_backend
+    offload_num_in_group offload_prefetch_step sleep_mode_backend""",
+    lists="cpu_offload_params offload_params sleep_preserve_parameter_names",
+)
+_ignore(
+    "it concerns images, audio or video, and no supported model takes them",
+    switches="""disable_chunked_mm_input interleave_mm_strings language_model_only mm_device_do_normalize
+    skip_mm_profiling""",
+    values="""ec_manager_config encoder_cache_size limit_mm_per_prompt media_io_kwargs mm_encoder_attn_backend
+    mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
+    mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
+    mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
+    video_pruning_method video_pruning_rate""",
+    lists="allowed_media_domains",
+    allowed_local_media_path="",
+)
+_ignore(
+    "it concerns recurrent layers, and no supported model has them",
+    switches="enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm",
+    values="""mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_philox_rounds mamba_prefill_backend
+    mamba_ssm_cache_dtype mamba_ssu_algorithm replayssm_buffer_len""",
+)
+_ignore(
+    "it concerns a server",
+    values="max_num_queued_reqs max_num_queued_tokens shutdown_timeout",
+    lists="served_model_name",
+)
+_ignore(
+    "it concerns vLLM's logs, metrics or traces (TOKENMILL_LOGGING_LEVEL sets how much is logged)",
+    switches="""aggregate_engine_logging cudagraph_metrics enable_layerwise_nvtx_tracing enable_log_requests
+    enable_logging_iteration_details enable_mfu_metrics jit_monitor_verbose kv_cache_metrics""",
+    values="""custom_histogram_buckets jit_monitor_mode kv_cache_metrics_sample log_level logging_config max_log_len
+    otlp_traces_endpoint per_request_spec_decode_metrics profiler_config show_hidden_metrics_for_version""",
+    lists="collect_detailed_traces",
+    disable_log_stats=(True, False),
+)

@@ -1,0 +1,58 @@
+"""Fixtures and markers that every part of the suite shares."""
+
+import logging
+from collections.abc import Iterator
+
+import pytest
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+def _downloaded(name: str) -> str:
+    """The model's name once its files are in the cache. Skips the test if the Hub will not give them."""
+    from tokenmill.config.engine import resolve
+    from tokenmill.config.hub import HubError
+    from tokenmill.config.options import EngineArgs
+    from tokenmill.weights.selection import select_weight_files
+
+    try:
+        files = resolve(EngineArgs(name)).files
+        files.fetch(select_weight_files(files, "auto").names)
+    except HubError as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def smollm2() -> str:
+    return _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2() -> str:
+    return _downloaded("openai-community/gpt2")
+
+
+@pytest.fixture
+def log_lines() -> Iterator[list[str]]:
+    """The lines that Tokenmill logs during the test."""
+    from tokenmill.logs import logger
+
+    lines: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append(record.getMessage())
+
+    collector, level = Collector(), logger.level
+    logger.addHandler(collector)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.removeHandler(collector)
+    logger.setLevel(level)
