@@ -1,0 +1,215 @@
+"""Each operation as a call into C, made at once or added to the recording in progress."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tokenmill.config.model import Activation
+from tokenmill.kernels.cpu.call import Call, Fields
+from tokenmill.kernels.cpu.library import choose_variant
+from tokenmill.kernels.cpu.memory import WeightMemory, reserve
+from tokenmill.kernels.cpu.pool import Pool
+from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
+from tokenmill.kernels.cpu.variants import STRIP
+from tokenmill.kernels.interface import Kernels, Recorder
+from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+
+# In the order of native/operations.h.
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")
+
+PAGE = 16  # slots; this and the next are native/cache.h's
+MAX_HEAD_SIZE = 256
+ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
+NO_WINDOW = 1 << 30
+
+
+class CpuKernels(Kernels):
+    """Activations are float32. `variant` names a build in variants.py; None is the best that is switched on."""
+
+    def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
+        if dtype not in DTYPES or threads < 1:
+            raise ValueError(f"The C kernels need one of {DTYPES} and at least one thread, not {dtype} and {threads}.")
+        self.variant, library = choose_variant(variant)
+        self.description = f"C kernels ({self.variant.title}, {threads} thread{'s' if threads > 1 else ''})"
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.activation_dtype = torch.float32
+        self.threads = threads
+        self._pool = Pool(library, threads)
+        self._weights = WeightMemory()
+
+    def recorder(self) -> Recorder:
+        return CpuRecorder(self._pool)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._weights = WeightMemory()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if weight.dtype not in DTYPES:
+            weight = weight.float()
+        if bias is not None:
+            bias = torch.empty(bias.shape, dtype=torch.float32).copy_(bias)
+        outputs, inputs = weight.shape
+        lanes = self.variant.lanes
+        numbers = _round_up(outputs, STRIP * 2 * lanes) * _round_up(inputs, lanes)
+        data = self._weights.take(numbers * self.dtype.itemsize).view(self.dtype)
+        matrix = Matrix(data, outputs, inputs, bias, gated)
+        self._call(
+            "pack",
+            outputs,
+            matrix=_matrix(matrix),
+            weight=weight[:1, :1],  # only its address: the strides follow
+            weight_dtype=DTYPES.index(weight.dtype),
+            output_stride=weight.stride(0),
+            input_stride=weight.stride(1),
+        )
+        return matrix
+
+    def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
+        if block_size % PAGE or spec.head_size > MAX_HEAD_SIZE:
+            raise ValueError(f"The C kernels need blocks of a multiple of {PAGE} and heads of at most {MAX_HEAD_SIZE}.")
+        pages = (num_blocks, spec.num_kv_heads, block_size // PAGE)
+        numbers, slack = math.prod(pages) * PAGE * spec.head_size, 2 * self.variant.lanes
+        memory = torch.from_numpy(reserve((2 * numbers + slack) * self.dtype.itemsize)).view(self.dtype)
+        keys = memory[:numbers].view(*pages, spec.head_size, PAGE)
+        values = memory[numbers : 2 * numbers].view(*pages, PAGE, spec.head_size)
+        return KVCache(keys, values, block_size)
+
+    def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
+        self._call("fill_pending", len(token_ids), token_ids=token_ids, drawn=drawn, num_drawn=len(drawn))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        out = self._empty(len(ids), table.inputs)
+        self._call("embed", len(ids), table=_matrix(table), ids=ids, out=out)
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._call("take_rows", len(rows), x=x, indices=rows, out=out, x_rows=len(x), size=x.shape[1])
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        self._call("add", len(x), x=x, y=y, size=x.shape[1])
+        return x
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call("normalize", len(x), x=x, norm=_norm(norm), out=out, size=x.shape[1])
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self._empty(len(x), _width(matrix)) if residual is None else residual
+        workspace = self._empty(min(len(x), ROWS_AT_ONCE), _round_up(matrix.inputs, self.variant.lanes))
+        self._call(
+            "linear",
+            len(x),
+            x=x,
+            norm=_norm(norm),
+            matrix=_matrix(matrix),
+            activation=ACTIVATIONS.index(activation),
+            accumulate=residual is not None,
+            out=out,
+            workspace=workspace,
+            workspace_rows=len(workspace),
+        )
+        return out
+
+    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
+        return self.linear(x, matrix, norm=norm)
+
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
+        self._call(
+            "rotate_and_store",
+            len(qkv),
+            qkv=qkv,
+            num_heads=spec.num_heads,
+            query_norm=_norm(spec.query_norm),
+            key_norm=_norm(spec.key_norm),
+            rotary=spec.rotary,
+            rotated=0 if spec.rotary is None else spec.rotary.shape[1],
+            positions=batch.positions,
+            slots=batch.slots,
+            cache=_cache(cache, spec),
+        )
+        out = self._empty(len(qkv), spec.num_heads * spec.head_size)
+        window = spec.window or NO_WINDOW
+        self._call(
+            "attend",
+            len(qkv),
+            qkv=qkv,
+            num_heads=spec.num_heads,
+            scale=float(spec.scale),
+            behind=window,
+            ahead=1 if spec.causal else window,
+            cache=_cache(cache, spec),
+            num_sequences=len(batch.context_lengths),
+            query_starts=batch.query_starts,
+            context_lengths=batch.context_lengths,
+            table_starts=batch.table_starts,
+            block_table=batch.block_table,
+            out=out,
+            workspace=self._empty(len(qkv) * spec.group, 2),
+        )
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+        rows, vocab_size = logits.shape
+        workspace = self._empty(self.threads, 2, _round_up(vocab_size, self.variant.lanes))
+        self._call("sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace)
+
+    def _empty(self, *shape: int) -> Tensor:
+        recording = recording_on(self._pool)
+        return torch.empty(shape, dtype=torch.float32) if recording is None else recording.empty(*shape)
+
+    def _call(self, operation: str, rows: int, **fields: Tensor | int | float | Fields | None) -> None:
+        call = Call(operation, rows, fields)
+        recording = recording_on(self._pool)
+        if recording is None:
+            self._pool.run_one(call)
+        else:
+            recording.append(call)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _width(matrix: Matrix) -> int:
+    return matrix.outputs // 2 if matrix.gated else matrix.outputs
+
+
+def _matrix(matrix: Matrix) -> Fields:
+    return {
+        "data": matrix.data,
+        "bias": matrix.bias,
+        "dtype": DTYPES.index(matrix.data.dtype),
+        "width": _width(matrix),
+        "inputs": matrix.inputs,
+        "gated": matrix.gated,
+    }
+
+
+def _norm(norm: Norm | None) -> Fields:
+    if norm is None:
+        return {"gain": None, "bias": None, "eps": 0.0, "centered": False}
+    return {"gain": norm.gain, "bias": norm.bias, "eps": float(norm.eps), "centered": norm.centered}
+
+
+def _cache(cache: KVCache, spec: AttentionSpec) -> Fields:
+    return {
+        "keys": cache.keys,
+        "values": cache.values,
+        "dtype": DTYPES.index(cache.keys.dtype),
+        "block_size": cache.block_size,
+        "num_kv_heads": spec.num_kv_heads,
+        "head_size": spec.head_size,
+    }

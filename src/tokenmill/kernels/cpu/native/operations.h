@@ -1,0 +1,148 @@
+// What Python calls. kernels/reference/ defines each operation, and kernels/operands.py their terms.
+//
+// Every field is 8 bytes, so that Python lays a struct out by listing its fields in order (call.py).
+// An operation works on its first `rows` rows, and spreads the work over the pool itself.
+#pragma once
+
+#include <stdint.h>
+
+#include "pool.h"
+
+typedef int64_t DType;
+enum { BFLOAT16, FLOAT16, FLOAT32 };
+
+typedef int64_t Activation;
+enum { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+
+typedef struct {
+    char *data;         // panels, as panel.h lays them out
+    const float *bias;  // in the checkpoint's order, or null
+    DType dtype;
+    int64_t width;  // of the product: a gated matrix has twice as many outputs
+    int64_t inputs;
+    int64_t gated;
+} Matrix;
+
+typedef struct {
+    const float *gain;  // null: there is no norm
+    const float *bias;  // or null
+    double eps;
+    int64_t centered;
+} Norm;
+
+typedef struct {
+    char *keys;  // pages, as cache.h lays them out
+    char *values;
+    DType dtype;
+    int64_t block_size;
+    int64_t num_kv_heads;
+    int64_t head_size;
+} Cache;
+
+typedef struct {
+    Matrix matrix;
+    const char *weight;
+    DType weight_dtype;
+    int64_t output_stride;  // in numbers
+    int64_t input_stride;
+} Pack;
+
+typedef struct {
+    Matrix table;
+    const int32_t *ids;
+    float *out;
+} Embed;
+
+typedef struct {
+    int32_t *token_ids;
+    const int32_t *drawn;
+    int64_t num_drawn;
+} FillPending;
+
+typedef struct {
+    const float *x;
+    const int32_t *indices;
+    float *out;
+    int64_t x_rows;
+    int64_t size;
+} TakeRows;
+
+typedef struct {
+    float *x;
+    const float *y;
+    int64_t size;
+} Add;
+
+typedef struct {
+    const float *x;
+    Norm norm;
+    float *out;
+    int64_t size;
+} Normalize;
+
+typedef struct {
+    const float *x;
+    Norm norm;
+    Matrix matrix;
+    Activation activation;
+    int64_t accumulate;  // add to `out`, which is the residual
+    float *out;
+    char *workspace;  // [workspace_rows][inputs, rounded up to LANES] floats
+    int64_t workspace_rows;
+} Linear;
+
+typedef struct {
+    float *qkv;
+    int64_t num_heads;
+    Norm query_norm;
+    Norm key_norm;
+    const float *rotary;  // or null
+    int64_t rotated;
+    const int32_t *positions;
+    const int32_t *slots;
+    Cache cache;
+} RotateAndStore;
+
+typedef struct {
+    const float *qkv;  // after rotate_and_store
+    int64_t num_heads;
+    double scale;
+    int64_t behind;  // a query at p sees the keys after p - behind and before p + ahead
+    int64_t ahead;
+    Cache cache;
+    int64_t num_sequences;
+    const int32_t *query_starts;
+    const int32_t *context_lengths;
+    const int32_t *table_starts;
+    const int32_t *block_table;
+    float *out;
+    int32_t *workspace;  // [rows * num_heads / num_kv_heads][2]
+} Attend;
+
+typedef struct {
+    const float *logits;
+    int64_t vocab_size;
+    const float *temperature;
+    const float *top_p;
+    const float *min_p;
+    const int32_t *top_k;
+    const uint32_t *seed_low;
+    const uint32_t *seed_high;
+    const uint32_t *position;
+    int32_t *out;
+    float *workspace;  // [threads][2][vocab_size, rounded up to LANES]
+} Sample;
+
+// Each takes the struct of its name.
+typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
+EXPORT Operation op_pack, op_embed, op_fill_pending, op_take_rows, op_add, op_normalize, op_linear,
+    op_rotate_and_store, op_attend, op_sample;
+
+typedef struct {
+    Operation *operation;
+    const void *arguments;
+    int64_t rows;  // that its tensors have
+} Call;
+
+// Makes the calls in order, each on at most `live_rows` rows.
+EXPORT void run_program(Pool *pool, const Call *calls, int64_t count, int64_t live_rows);

@@ -1,0 +1,37 @@
+// The layout of a packed matrix.
+//
+// A *panel* is two vectors of outputs, its *columns*, for every input: [inputs][PANEL]. In a gated matrix the left
+// vector holds gates and the right one their values. A *strip* is STRIP panels in a row. Zeros pad the inputs to whole
+// vectors, and the outputs to whole strips. kernels.py sizes the memory by the same rules.
+#pragma once
+
+#include "dtype.h"
+
+enum { PANEL = 2 * LANES };
+
+// Whether the processor multiplies this type two inputs at a time, with no conversion.
+INLINE bool has_dot_product(DType dtype) {
+#if defined(USE_BF16_DOT)
+    return dtype == BFLOAT16;
+#else
+    (void)dtype;
+    return false;
+#endif
+}
+
+// Where a weight lies in its panel, in numbers. Two bfloat16 share a 32-bit lane: two inputs of one column for the dot
+// product; otherwise a left and a right column, which one shift and one mask then widen.
+INLINE int64_t place_in_panel(DType dtype, int64_t input, int column) {
+    if (has_dot_product(dtype)) return (input & ~1) * PANEL + 2 * column + (input & 1);
+    if (dtype == BFLOAT16) return input * PANEL + 2 * (column % LANES) + column / LANES;
+    return input * PANEL + column;
+}
+
+INLINE int64_t panel_bytes(const Matrix *matrix) {
+    return round_up(matrix->inputs, LANES) * PANEL * size_of(matrix->dtype);
+}
+
+// How many numbers of the product one panel yields.
+INLINE int64_t panel_width(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
+
+INLINE int64_t count_strips(const Matrix *matrix) { return divide_up(matrix->width, STRIP * panel_width(matrix)); }

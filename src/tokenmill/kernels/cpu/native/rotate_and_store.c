@@ -1,0 +1,56 @@
+// One pass over the fused projection: normalises and rotates queries and keys in place, and caches keys and values.
+#include "cache.h"
+#include "norm.h"
+
+enum { TOKENS_PER_ITEM = 8 };  // neighbouring tokens' keys share cache lines
+
+typedef struct {
+    const RotateAndStore *op;
+    int64_t tokens;
+} Step;
+
+static void rotate(float *head, const float *angles, int64_t half) {
+    for (int64_t i = 0, left = half; left > 0; i += LANES, left -= LANES) {
+        const floats cos = load_first(angles + i, left), sin = load_first(angles + half + i, left);
+        const floats low = load_first(head + i, left), high = load_first(head + half + i, left);
+        store_first(head + i, low * cos - high * sin, left);
+        store_first(head + half + i, high * cos + low * sin, left);
+    }
+}
+
+INLINE void store_head(DType dtype, const Cache *cache, int64_t slot, int64_t kv_head, const float *key,
+                       const float *value) {
+    const int64_t page = page_offset(cache, slot / cache->block_size, kv_head, slot % cache->block_size);
+    const int64_t size = size_of(dtype), head_size = cache->head_size;
+    char *key_column = cache->keys + page + slot % PAGE * size;
+    char *value_row = cache->values + page + slot % PAGE * head_size * size;
+    for (int64_t i = 0, left = head_size; left > 0; i += LANES, left -= LANES) {
+        scatter(dtype, key_column + i * PAGE * size, PAGE, load_first(key + i, left), left);
+        scatter(dtype, value_row + i * size, 1, load_first(value + i, left), left);
+    }
+}
+
+static void process_token(const RotateAndStore *op, int64_t token) {
+    const int64_t head_size = op->cache.head_size, num_kv_heads = op->cache.num_kv_heads;
+    float *queries = op->qkv + token * (op->num_heads + 2 * num_kv_heads) * head_size;
+    const float *keys = queries + op->num_heads * head_size, *values = keys + num_kv_heads * head_size;
+    for (float *head = queries; head < values; head += head_size) {
+        const Norm *norm = head < keys ? &op->query_norm : &op->key_norm;
+        if (norm->gain) normalize_row(norm, head, head, head_size);
+        if (op->rotary) rotate(head, op->rotary + op->positions[token] * op->rotated, op->rotated / 2);
+    }
+    for (int64_t h = 0; h < num_kv_heads; h++)
+        WITH_DTYPE(op->cache.dtype,
+                   store_head(DTYPE, &op->cache, op->slots[token], h, keys + h * head_size, values + h * head_size));
+}
+
+static void process_tokens(const void *context, int64_t item, Thread thread) {
+    (void)thread;
+    const Step *step = context;
+    for (int64_t token = item * TOKENS_PER_ITEM; token < min((item + 1) * TOKENS_PER_ITEM, step->tokens); token++)
+        if (step->op->slots[token] >= 0) process_token(step->op, token);
+}
+
+void op_rotate_and_store(Pool *pool, const void *arguments, int64_t rows) {
+    parallel_for(pool, divide_up(rows, TOKENS_PER_ITEM), process_tokens, &(Step){arguments, rows});
+}

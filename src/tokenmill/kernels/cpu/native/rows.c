@@ -1,0 +1,40 @@
+// The small operations that work on whole rows.
+#include "norm.h"
+
+void op_fill_pending(Pool *pool, const void *arguments, int64_t rows) {
+    (void)pool;
+    const FillPending *op = arguments;
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t draw = -1 - (int64_t)op->token_ids[row];
+        if (draw >= 0) op->token_ids[row] = draw < op->num_drawn ? max(op->drawn[draw], 0) : 0;
+    }
+}
+
+static void take_row(const void *arguments, int64_t row, Thread thread) {
+    (void)thread;
+    const TakeRows *op = arguments;
+    const int64_t index = op->indices[row];
+    if (index < 0 || index >= op->x_rows) return;  // padding, left by a larger step
+    memcpy(op->out + row * op->size, op->x + index * op->size, op->size * sizeof(float));
+}
+
+void op_take_rows(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, take_row, arguments); }
+
+static void add_row(const void *arguments, int64_t row, Thread thread) {
+    (void)thread;
+    const Add *op = arguments;
+    float *x = op->x + row * op->size;
+    const float *y = op->y + row * op->size;
+    for (int64_t i = 0, left = op->size; left > 0; i += LANES, left -= LANES)
+        store_first(x + i, load_first(x + i, left) + load_first(y + i, left), left);
+}
+
+void op_add(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, add_row, arguments); }
+
+static void normalize(const void *arguments, int64_t row, Thread thread) {
+    (void)thread;
+    const Normalize *op = arguments;
+    normalize_row(&op->norm, op->x + row * op->size, op->out + row * op->size, op->size);
+}
+
+void op_normalize(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, normalize, arguments); }
