@@ -1,1 +1,44 @@
+"""Tokenmill: a fast LLM engine for GPUs and CPUs, with vLLM's interface."""
+
+import importlib
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# Each name is imported on first use, so that importing one room does not import the others.
+_HOMES = {
+    "LLM": "api.llm",
+    "CompletionOutput": "outputs",
+    "EngineArgs": "config.options",
+    "RequestOutput": "outputs",
+    "SamplingParams": "params",
+    "TextPrompt": "api.prompts",
+    "TokensPrompt": "api.prompts",
+}
+
+if TYPE_CHECKING:
+    from tokenmill.api.llm import LLM
+    from tokenmill.api.prompts import TextPrompt, TokensPrompt
+    from tokenmill.config.options import EngineArgs
+    from tokenmill.outputs import CompletionOutput, RequestOutput
+    from tokenmill.params import SamplingParams
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tokenmill.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

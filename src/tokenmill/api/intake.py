@@ -1,0 +1,153 @@
+"""The door: prompts and parameters are checked here, and leave as jobs that the engine can trust."""
+
+import dataclasses
+import hashlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tokenmill import checks
+from tokenmill.api.prompts import Prompt, read_prompt
+from tokenmill.api.rules import ModelLimits, Rules, make_rules
+from tokenmill.config.engine import EngineConfig
+from tokenmill.errors import ValidationError
+from tokenmill.params import SamplingParams
+from tokenmill.plan import Job
+from tokenmill.text.tokenizer import Tokenizer
+
+# The tokenizer works on a batch in parallel, but its results take tens of times the memory of the ids.
+_PROMPTS_PER_ENCODING = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A prompt that passed the door, with a job for each choice."""
+
+    id: str
+    prompt: str | None
+    params: SamplingParams
+    jobs: list[Job]
+    arrival_time: float
+
+
+class Intake:
+    """Not safe for several threads: it numbers the requests."""
+
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None, max_model_len: int) -> None:
+        self._tokenizer = tokenizer
+        self._max_model_len = max_model_len
+        self._generation = config.generation
+        self._engine_seed = config.args.seed
+        self._num_requests = 0
+        self._job_ids = itertools.count()
+
+        vocab_size = config.model.vocab_size
+        eos_token_ids = set(config.generation.eos_token_ids)
+        if tokenizer and tokenizer.eos_token_id is not None and tokenizer.eos_token_id < vocab_size:
+            eos_token_ids.add(tokenizer.eos_token_id)
+        self._limits = ModelLimits(vocab_size, config.args.max_logprobs, frozenset(eos_token_ids))
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams.from_optional(**self._generation.sampling_defaults)
+        except ValidationError as error:
+            raise ValidationError(
+                f"In the model's generation config, {error} Pass your own SamplingParams.", parameter=error.parameter
+            ) from None
+
+    def admit(
+        self,
+        prompts: Sequence[object],
+        params: Sequence[object],
+        priorities: Sequence[object],
+        *,
+        add_special_tokens: bool,
+    ) -> list[Request]:
+        """Takes parameters and a priority for each prompt. One fault refuses them all, and leaves no trace."""
+        arrival_time = time.time()
+        distinct = {id(each): each for each in params}  # most calls share one among all their prompts
+        rules_of = {key: make_rules(each, self._limits, self._tokenizer) for key, each in distinct.items()}
+        read = []
+        for index, given in enumerate(prompts):
+            with blaming("prompt", index, len(prompts)):
+                read.append(read_prompt(given))
+
+        requests = []
+        for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, add_special_tokens)):
+            number, rules = self._num_requests + index, rules_of[id(params[index])]
+            with blaming("prompt", index, len(prompts)):
+                token_ids = self._fit(token_ids, rules.params.truncate_prompt_tokens)
+                priority = checks.integer("priority", priorities[index], -(2**63), 2**63 - 1)
+            jobs = self._jobs(number, token_ids, rules, priority, prompt.cache_salt)
+            requests.append(Request(str(number), prompt.text, rules.params, jobs, arrival_time))
+        self._num_requests += len(requests)
+        return requests
+
+    def _with_token_ids(self, prompts: list[Prompt], add_special_tokens: bool) -> Iterator[tuple[Prompt, list[int]]]:
+        for start in range(0, len(prompts), _PROMPTS_PER_ENCODING):
+            batch = prompts[start : start + _PROMPTS_PER_ENCODING]
+            texts = [prompt.text or "" for prompt in batch if prompt.token_ids is None]
+            encoded = iter(self._encode(texts, add_special_tokens) if texts else ())
+            for prompt in batch:
+                yield prompt, next(encoded) if prompt.token_ids is None else prompt.token_ids
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        return required(self._tokenizer, "A text prompt").encode_all(texts, add_special_tokens=add_special_tokens)
+
+    def _fit(self, token_ids: list[int], keep_last: int | None) -> list[int]:
+        longest = self._max_model_len - 1  # the reply needs room for a token
+        if keep_last is not None:
+            token_ids = token_ids[-(longest if keep_last == -1 else keep_last) :]
+        if not token_ids:
+            raise ValidationError("The prompt is empty. Give it at least one token.", parameter="prompt")
+        if len(token_ids) > longest:
+            raise ValidationError(
+                f"The prompt has {len(token_ids)} tokens, but max_model_len is {self._max_model_len} and the reply "
+                "needs at least one. Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
+                parameter="prompt",
+            )
+        if (highest := max(token_ids)) >= self._limits.vocab_size:
+            raise ValidationError(
+                f"The prompt holds token id {highest}, but the model's vocabulary ends at "
+                f"{self._limits.vocab_size - 1}. Use the tokenizer that belongs to this model.",
+                parameter="prompt",
+            )
+        return token_ids
+
+    def _jobs(self, number: int, token_ids: list[int], rules: Rules, priority: int, cache_salt: bytes) -> list[Job]:
+        params = rules.params
+        bounds = (self._max_model_len - len(token_ids), params.max_tokens, self._generation.max_tokens_cap)
+        max_tokens = min(bound for bound in bounds if bound is not None)
+        source = f"engine {self._engine_seed} {number}" if params.seed is None else f"request {params.seed}"
+        jobs = []
+        for choice in range(params.n):
+            sampling = dataclasses.replace(
+                rules.sampling,
+                seed=int.from_bytes(hashlib.blake2b(f"{source} {choice}".encode(), digest_size=8).digest(), "little"),
+                prompt_logprobs=rules.sampling.prompt_logprobs if choice == 0 else None,
+            )
+            job_id = next(self._job_ids)
+            jobs.append(Job(job_id, token_ids, max_tokens, sampling, rules.stop_token_ids, priority, cache_salt))
+        return jobs
+
+
+def required(tokenizer: Tokenizer | None, by: str) -> Tokenizer:
+    if tokenizer is None:
+        raise ValidationError(
+            f"{by} needs the tokenizer, which skip_tokenizer_init left out. Drop that argument, or use token ids.",
+            parameter="skip_tokenizer_init",
+        )
+    return tokenizer
+
+
+@contextmanager
+def blaming(noun: str, index: int, count: int) -> Iterator[None]:
+    """Says which of several inputs an error is about."""
+    try:
+        yield
+    except ValidationError as error:
+        if count == 1:
+            raise
+        raise ValidationError(f"{error} (The {noun} at index {index}.)", parameter=error.parameter) from None

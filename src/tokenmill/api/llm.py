@@ -1,0 +1,186 @@
+"""LLM: offline generation, with vLLM's interface."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tokenmill import checks
+from tokenmill.api.intake import blaming, required
+from tokenmill.api.local import LocalEngine
+from tokenmill.api.progress import Progress
+from tokenmill.api.prompts import PromptType, split_prompts
+from tokenmill.api.reply import Reply
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import ValidationError
+from tokenmill.outputs import RequestOutput
+from tokenmill.params import SamplingParams
+from tokenmill.text.chat import ChatOptions, as_templates, read_template, render_chat
+from tokenmill.text.public_tokenizer import public_tokenizer
+
+_UNSUPPORTED_METHODS = frozenset(
+    {
+        *("embed", "encode", "classify", "score", "reward", "beam_search", "sleep", "wake_up"),
+        *("collective_rpc", "apply_model", "get_metrics", "set_tokenizer", "start_profile", "stop_profile"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class _ModelView:
+    model: str
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class _EngineView:
+    """The part of vLLM's `llm_engine` that scripts read."""
+
+    model_config: _ModelView
+
+
+class LLM:
+    """A model, loaded in this process. Keywords are the engine arguments: see docs/engine-arguments.md.
+
+    Calls from several threads take turns. Deleting the object returns its memory.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
+        self._local = LocalEngine(EngineArgs.from_keywords(model=model, **engine_args))
+        self._lock = threading.Lock()
+        self._public_tokenizer: Any = None
+        self.llm_engine = _EngineView(_ModelView(os.fspath(model), self._local.max_model_len))
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        priority: Sequence[int] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, and returns the outputs in the prompts' order.
+
+        `sampling_params` is one for all prompts or one for each; None takes the model's defaults. A lower `priority`
+        runs first. `prompt_token_ids` is the old way to pass ids.
+        """
+        _refuse_adapters(lora_request)
+        listed = split_prompts(prompts) if prompt_token_ids is None else _old_style_prompts(prompts, prompt_token_ids)
+        return self._complete(listed, sampling_params, priority, use_tqdm, add_special_tokens=True)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        priority: Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several, written out by the model's chat template."""
+        _refuse_adapters(lora_request)
+        tokenizer = required(self._local.tokenizer, "chat")
+        options = ChatOptions(
+            chat_template=None if chat_template is None else read_template(chat_template),
+            content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            template_variables=chat_template_kwargs,
+        )
+        # Scripts give a model a template by assigning `llm.get_tokenizer().chat_template`.
+        assigned = getattr(self._public_tokenizer, "chat_template", None)
+        templates = self._local.chat_templates
+        if assigned and self._local.config.args.chat_template is None:
+            templates = as_templates(assigned)
+
+        listed = checks.items("messages", messages, of="messages")
+        conversations = listed if all(isinstance(each, list | tuple) for each in listed) else [listed]
+        prompts = []
+        for index, conversation in enumerate(conversations):
+            with blaming("conversation", index, len(conversations)):
+                prompts.append(render_chat(conversation, options, templates, tokenizer))
+        # The template writes BOS itself.
+        return self._complete(prompts, sampling_params, priority, use_tqdm, add_special_tokens=False)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer where that package is installed, and otherwise one with its common methods."""
+        if self._public_tokenizer is None:
+            self._public_tokenizer = public_tokenizer(required(self._local.tokenizer, "get_tokenizer"))
+        return self._public_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `sampling_params=None` stands for: the defaults, changed by the model's generation_config.json."""
+        return self._local.intake.default_params()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix, and returns whether it could."""
+        with self._lock:
+            return self._local.reset_prefix_cache()
+
+    if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _UNSUPPORTED_METHODS:
+                raise AttributeError(f"LLM.{name} is not supported. Tokenmill's LLM offers generate and chat.")
+            return object.__getattribute__(self, name)
+
+    def _complete(
+        self,
+        prompts: list[Any],
+        params: object,
+        priority: object,
+        use_tqdm: bool | Callable[..., Any],
+        *,
+        add_special_tokens: bool,
+    ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        all_params = _one_each("sampling_params", params, len(prompts))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
+        outputs: dict[str, RequestOutput] = {}
+        with self._lock:
+            requests = self._local.intake.admit(prompts, all_params, priorities, add_special_tokens=add_special_tokens)
+            with contextlib.closing(Progress(len(requests), use_tqdm)) as progress:
+
+                def collect(reply: Reply) -> None:
+                    output = outputs[reply.request.id] = reply.take()
+                    progress.count(output)
+
+                self._local.run(requests, collect)
+        return [outputs[request.id] for request in requests]
+
+
+def _one_each(name: str, value: Any, num_prompts: int) -> Sequence[object]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise ValidationError(
+            f"{name} has {len(value)} entries for {num_prompts} prompts. Pass one for each prompt.", parameter=name
+        )
+    return value
+
+
+def _old_style_prompts(texts: object, token_ids: object) -> list[Any]:
+    listed = split_prompts(token_ids)
+    labels = [None] * len(listed) if texts is None else _one_each("prompts", split_prompts(texts), len(listed))
+    return [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(labels, listed, strict=True)]
+
+
+def _refuse_adapters(lora_request: object) -> None:
+    adapters = lora_request if isinstance(lora_request, list | tuple) else [lora_request]
+    if any(adapter is not None for adapter in adapters):
+        raise ValidationError(
+            "lora_request is not supported. Merge the adapter into the model (peft's merge_and_unload), and load that.",
+            parameter="lora_request",
+        )

@@ -1,0 +1,79 @@
+"""An engine in this process, and the loop that runs requests on it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+from tokenmill.api.intake import Intake, Request
+from tokenmill.api.reply import Reply
+from tokenmill.config.engine import resolve
+from tokenmill.config.options import EngineArgs
+from tokenmill.logs import logger
+from tokenmill.text.chat import engine_templates
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class LocalEngine:
+    """Not safe for several threads. It holds no reference cycle, so its memory returns as soon as it is dropped."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.config = resolve(args)
+        self.tokenizer = Tokenizer(self.config.tokenizer_folder) if self.config.tokenizer_folder else None
+        self.chat_templates = engine_templates(self.tokenizer, args.chat_template) if self.tokenizer else {}
+
+        from tokenmill.core.engine import Engine  # imports torch, so the faults above are reported without that wait
+
+        self._engine = Engine(self.config)
+        weakref.finalize(self, self._engine.close)
+        self.max_model_len: int = self._engine.max_model_len
+        self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self._may_hold_jobs = False  # stays set if a second Ctrl-C cuts the clean-up short
+
+    def run(self, requests: Sequence[Request], report: Callable[[Reply], None], *, streaming: bool = False) -> None:
+        """Runs the requests to their end. `report` hears of each as it finishes, or if `streaming` as it grows."""
+        self._drop_leftovers()
+        self._may_hold_jobs = True
+        try:
+            self._run(requests, report, streaming)
+            self._may_hold_jobs = False
+        finally:
+            self._drop_leftovers()
+
+    def reset_prefix_cache(self) -> bool:
+        self._drop_leftovers()
+        return self._engine.reset_prefix_cache()
+
+    def _run(self, requests: Sequence[Request], report: Callable[[Reply], None], streaming: bool) -> None:
+        engine = self._engine
+        reply_of_job: dict[int, Reply] = {}
+        for request in requests:
+            reply = Reply(request, self.tokenizer)
+            for job in request.jobs:
+                reply_of_job[job.id] = reply
+                engine.add(job)
+
+        failed: set[str] = set()
+        while engine.has_work:
+            for update in engine.step():
+                if update.job_id not in reply_of_job:  # drawn in the same step as a stop string, but after it
+                    continue
+                reply = reply_of_job[update.job_id]
+                if reply.record(update).finish_reason is not None:
+                    del reply_of_job[update.job_id]
+                    if update.finish_reason is None:
+                        engine.abort(update.job_id)
+                    elif update.finish_reason == "error":
+                        failed.add(reply.request.id)
+                if streaming or reply.finished:
+                    report(reply)
+        if failed:
+            logger.warning(
+                "%d of %d requests ended with finish_reason 'error': the logits held NaN, or every token was banned. "
+                "Try dtype='bfloat16' or 'float32', or loosen bad_words and allowed_token_ids.",
+                len(failed),
+                len(requests),
+            )
+
+    def _drop_leftovers(self) -> None:
+        if self._may_hold_jobs:
+            self._engine.reset()
+            self._may_hold_jobs = False

@@ -1,0 +1,81 @@
+"""The forms that a prompt may take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
+
+from tokenmill import checks
+from tokenmill.errors import ValidationError
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str  # only prompts with the same salt share the prefix cache
+
+
+class _Labelled(_Salted, total=False):
+    prompt: str  # handed back in RequestOutput.prompt; the model sees only the ids
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Labelled):
+    prompt_token_ids: list[int]
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_UNSUPPORTED_KEYS = (
+    "multi_modal_data",
+    "multi_modal_uuids",
+    "mm_processor_kwargs",
+    "prompt_embeds",
+    "token_type_ids",
+    "encoder_prompt",
+    "decoder_prompt",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A prompt of any form. It has text, ids or both, and ids win."""
+
+    text: str | None
+    token_ids: list[int] | None = None
+    cache_salt: bytes = b""
+
+
+def split_prompts(prompts: object) -> list[Any]:
+    """One prompt or many, as a list. A flat list of integers is one prompt."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    listed = checks.items("prompts", prompts, of="prompts")
+    return [listed] if listed and hasattr(listed[0], "__index__") and not hasattr(listed[0], "__len__") else listed
+
+
+def read_prompt(given: object) -> Prompt:
+    if isinstance(given, str):
+        return Prompt(checks.text("prompt", given))
+    if isinstance(given, list | tuple) or hasattr(given, "tolist"):
+        given = {"prompt_token_ids": given}
+    if not isinstance(given, Mapping):
+        raise checks.refusal("prompt", "a string, a list of token ids or a dict", given)
+
+    if "role" in given:
+        raise ValidationError("This prompt is a chat message. Pass it to chat(), not generate().", parameter="prompt")
+    for key, value in given.items():
+        if key in _UNSUPPORTED_KEYS:
+            if value is not None and not (isinstance(value, Mapping) and not value):
+                raise ValidationError(f"{key} is not supported. Send text or token ids only.", parameter=key)
+        elif key not in _KEYS:
+            raise checks.unknown_name(key, "a key of a prompt", _KEYS)
+    text, token_ids, salt = map(given.get, _KEYS)
+    if text is None and token_ids is None:
+        raise ValidationError("The prompt dict is empty. Give it 'prompt' or 'prompt_token_ids'.", parameter="prompt")
+    return Prompt(
+        text=None if text is None else checks.text("prompt", text),
+        token_ids=None if token_ids is None else checks.token_ids("prompt_token_ids", token_ids),
+        cache_salt=b"" if salt is None else checks.text("cache_salt", salt).encode(),
+    )

@@ -1,0 +1,61 @@
+"""A request's choices, gathered into a RequestOutput."""
+
+import dataclasses
+import time
+
+from tokenmill.api.choice import Choice, logprobs_at
+from tokenmill.api.intake import Request
+from tokenmill.outputs import PromptLogprobs, RequestMetrics, RequestOutput
+from tokenmill.plan import Update
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Reply:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.request = request
+        self.choices = {job.id: Choice(index, job, request.params, tokenizer) for index, job in enumerate(request.jobs)}
+        self.finished = False
+        self._num_unfinished = len(request.jobs)
+        self._tokenizer = tokenizer if request.params.detokenize else None
+        self._metrics = RequestMetrics(request.arrival_time)
+        self._prompt_logprobs: PromptLogprobs | None = None
+        self._num_cached_tokens = 0
+
+    def record(self, update: Update) -> Choice:
+        """Returns the job's choice. If that has finished and the update has not, the caller aborts the job."""
+        choice = self.choices[update.job_id]
+        if not choice.token_ids:
+            self._record_start(choice, update)
+        choice.record(update)
+        if choice.finish_reason is not None:
+            self._num_unfinished -= 1
+            if self._num_unfinished == 0:
+                self.finished, self._metrics.finished_time = True, time.time()
+        return choice
+
+    def take(self, *, delta: bool = False) -> RequestOutput:
+        """The output so far, or with `delta` only what came since the last call."""
+        output = RequestOutput(
+            request_id=self.request.id,
+            prompt=self.request.prompt,
+            prompt_token_ids=self.request.jobs[0].prompt_token_ids,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[choice.take(delta=delta) for choice in self.choices.values() if choice.has_news or not delta],
+            finished=self.finished,
+            metrics=dataclasses.replace(self._metrics),
+            num_cached_tokens=self._num_cached_tokens,
+        )
+        if delta:
+            self._prompt_logprobs = None
+        return output
+
+    def _record_start(self, choice: Choice, update: Update) -> None:
+        if self._metrics.first_token_time is None and update.token_ids:
+            self._metrics.first_token_time = time.time()
+        if choice.index > 0:  # the first choice speaks for the prompt: the others find its blocks in the cache
+            return
+        self._num_cached_tokens = update.num_cached_tokens
+        job = self.request.jobs[0]
+        if job.sampling.prompt_logprobs is not None and update.finish_reason not in ("error", "abort"):
+            scored = zip(job.prompt_token_ids[1:], update.prompt_scores or (), strict=True)
+            self._prompt_logprobs = [None, *(logprobs_at(token, score, self._tokenizer) for token, score in scored)]

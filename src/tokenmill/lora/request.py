@@ -1,0 +1,5 @@
+"""vLLM's `vllm.lora.request`."""
+
+from tokenmill.compat import LoRARequest
+
+__all__ = ["LoRARequest"]

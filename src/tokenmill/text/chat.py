@@ -1,0 +1,177 @@
+"""A conversation to the text of a prompt, through the model's chat template."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tokenmill import checks
+from tokenmill.config.json_file import read_json
+from tokenmill.errors import ValidationError
+from tokenmill.text import jinja
+from tokenmill.text.messages import Message, as_dict, read_conversation, with_parts_content, with_string_content
+from tokenmill.text.tokenizer import Tokenizer
+
+Templates: TypeAlias = Mapping[str, str]  # by name: "default", and perhaps "tool_use" and others
+
+_CONTENT_FORMATS = ("auto", "string", "openai")
+# Text that no conversation holds, to see where a template puts it. The space shows whether the template trims.
+_MARK = "TOKENMILL_MARK_5f3a9c "
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """The arguments of `LLM.chat` that shape the prompt."""
+
+    chat_template: str | None = None  # Jinja source, or the name of one of the model's templates
+    content_format: str = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: Sequence[Any] | None = None
+    template_variables: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content_format not in _CONTENT_FORMATS:
+            raise checks.refusal("chat_template_content_format", "'auto', 'string' or 'openai'", self.content_format)
+        if self.template_variables is not None and not isinstance(self.template_variables, Mapping):
+            raise checks.refusal("chat_template_kwargs", "a dict", self.template_variables)
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValidationError(
+                "continue_final_message continues the last message, while add_generation_prompt starts a new one. "
+                "Pass add_generation_prompt=False.",
+                parameter="continue_final_message",
+            )
+
+
+def engine_templates(tokenizer: Tokenizer, chat_template: str | None) -> Templates:
+    """The model's templates, or in their place the one that the engine's `chat_template` argument gives."""
+    templates = model_templates(tokenizer)
+    if chat_template is None:
+        return templates
+    return {"default": choose_template(templates, read_template(chat_template), has_tools=False)}
+
+
+def model_templates(tokenizer: Tokenizer) -> Templates:
+    """The templates that come with a model. Files beat tokenizer_config.json, and a processor's file comes last."""
+    files = {path.stem: path for path in (tokenizer.folder / "additional_chat_templates").glob("*.jinja")}
+    if (default := tokenizer.folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    if files:
+        return {name: _read_template_file(path) for name, path in files.items()}
+    if (processor := tokenizer.folder / "chat_template.json").is_file() and not tokenizer.settings.get("chat_template"):
+        return as_templates(read_json(processor).get("chat_template"))
+    return as_templates(tokenizer.settings.get("chat_template"))
+
+
+def as_templates(stored: str | Templates | list[dict[str, str]] | None) -> Templates:
+    """Reads any of the forms in which transformers keeps `chat_template`."""
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return {"default": stored} if isinstance(stored, str) else stored or {}
+
+
+def read_template(path_or_source: str | os.PathLike[str]) -> str:
+    """For a template that the program's owner names. One that a client sends must never be read as a path."""
+    if not isinstance(path_or_source, str | os.PathLike):
+        raise checks.refusal("chat_template", "a path or Jinja source", path_or_source)
+    if isinstance(path_or_source, str) and (_is_jinja(path_or_source) or not os.path.isfile(path_or_source)):  # noqa: PTH113
+        return path_or_source
+    return _read_template_file(Path(path_or_source))
+
+
+def render_chat(messages: object, options: ChatOptions, templates: Templates, tokenizer: Tokenizer) -> str:
+    conversation = read_conversation(messages)
+    tools = [as_dict(tool, "tools", "tools") for tool in checks.items("tools", options.tools or [], of="dicts")]
+    template = _BoundTemplate(
+        source=choose_template(templates, options.chat_template, has_tools=bool(tools)),
+        variables={
+            **tokenizer.named_tokens,
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": options.add_generation_prompt,
+            **(options.template_variables or {}),
+        },
+    )
+    conversation = _fit_content(conversation, template, options.content_format)
+    if options.continue_final_message:
+        return _render_unfinished(conversation, template)
+    return template.render(conversation)
+
+
+@dataclass(frozen=True)
+class _BoundTemplate:
+    source: str
+    variables: dict[str, Any]
+
+    def render(self, conversation: list[Message]) -> str:
+        return jinja.render(self.source, self.variables | {"messages": conversation})
+
+    def shows(self, conversation: list[Message], content: object) -> bool:
+        """Whether content of this form reaches the prompt from every message, as text and not as a list's repr."""
+        try:
+            prompt = self.render([message | {"content": content} for message in conversation])
+        except ValidationError:
+            return False
+        return prompt.count(_MARK.strip()) >= len(conversation) and not any(
+            f"{_MARK}{quote}}}" in prompt for quote in "'\""
+        )
+
+
+def choose_template(templates: Templates, wanted: str | None, *, has_tools: bool) -> str:
+    if wanted is not None:
+        if wanted in templates or _is_jinja(wanted):
+            return templates.get(wanted, wanted)
+        raise checks.refusal("chat_template", "Jinja source, a file that exists or a template's name", wanted)
+    if has_tools and "tool_use" in templates:
+        return templates["tool_use"]
+    if "default" not in templates:
+        raise ValidationError(
+            "This model has no chat template. Use an instruction-tuned model, or pass chat_template (--chat-template).",
+            parameter="chat_template",
+        )
+    return templates["default"]
+
+
+def _fit_content(conversation: list[Message], template: _BoundTemplate, content_format: str) -> list[Message]:
+    """Some templates read content as a string, some as a list of parts, and some as either."""
+    if content_format == "auto":
+        question, parts = [{"role": "user"}], [{"type": "text", "text": _MARK}]
+        if not template.shows(question, _MARK) and template.shows(question, parts):
+            content_format = "openai"
+        elif any(isinstance(message["content"], list) for message in conversation) and template.shows(
+            conversation, parts
+        ):
+            return conversation
+    return list(map(with_parts_content if content_format == "openai" else with_string_content, conversation))
+
+
+def _render_unfinished(conversation: list[Message], template: _BoundTemplate) -> str:
+    """Ends the prompt where the last message's text ends, before whatever the template closes it with."""
+    *earlier, last = conversation
+    content = last["content"] or ""
+    if isinstance(content, str):
+        marked: object = content + _MARK
+    else:
+        marked = [*content[:-1], content[-1] | {"text": content[-1]["text"] + _MARK}]
+    prompt, found, rest = template.render([*earlier, last | {"content": marked}]).rpartition(_MARK.strip())
+    if not found:
+        raise ValidationError(
+            "The chat template leaves out the last message, so it cannot be continued. Drop continue_final_message.",
+            parameter="continue_final_message",
+        )
+    return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read_template_file(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValidationError(
+            f"The chat template {path} cannot be read ({error}). Check the path, and save the file as UTF-8.",
+            parameter="chat_template",
+        ) from None

@@ -1,0 +1,98 @@
+"""Chat messages as clients write them, turned into what chat templates were written for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from tokenmill import checks
+from tokenmill.errors import ValidationError
+
+Message: TypeAlias = dict[str, Any]
+
+# The kinds of content part that are text, and the key that holds it.
+_TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def read_conversation(messages: object) -> list[Message]:
+    """Checked copies, in which `content` is a string or a list of text parts and tool calls' arguments are dicts."""
+    conversation = [_read_message(message) for message in checks.items("messages", messages, of="messages")]
+    if not conversation:
+        raise ValidationError("The conversation is empty. Pass at least one message.", parameter="messages")
+    return conversation
+
+
+def with_string_content(message: Message) -> Message:
+    content = message["content"]
+    return message if isinstance(content, str) else message | {"content": "\n".join(part["text"] for part in content)}
+
+
+def with_parts_content(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [_text_part(content)]} if isinstance(content, str) else message
+
+
+def as_dict(value: Any, what: str, parameter: str = "messages") -> dict[str, Any]:
+    if hasattr(value, "model_dump"):  # a reply of the openai client, appended as it came
+        value = value.model_dump(exclude_none=True)
+    if not isinstance(value, Mapping):
+        raise checks.refusal(parameter, f"made of {what}, each a dict", value)
+    return dict(value)
+
+
+def _read_message(given: object) -> Message:
+    message = as_dict(given, "messages")
+    if not isinstance(message.get("role"), str):
+        raise ValidationError("A message has no role. Give each one a role, such as 'user'.", parameter="messages")
+    if message.get("audio"):
+        raise _not_text("audio")
+
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        message["content"] = [_read_part(part) for part in content]
+    elif content is None or isinstance(content, str):
+        message["content"] = content or ""
+    else:
+        raise checks.refusal("content", "a string, a list of parts or None", content)
+
+    # Templates ask whether the key is there, not whether it holds anything.
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_read_tool_call(call) for call in checks.items("tool_calls", calls, of="calls")]
+    if thoughts := message.get("reasoning_content") or message.get("reasoning"):
+        message["reasoning"] = message["reasoning_content"] = thoughts
+    return message
+
+
+def _read_part(given: object) -> dict[str, str]:
+    if isinstance(given, str):
+        return _text_part(given)
+    part = as_dict(given, "content parts")
+    kind = str(part.get("type") or next(iter(part), "text"))
+    if kind not in _TEXT_KEY_OF_PART:
+        raise _not_text(kind)
+    return _text_part(checks.text("content", part.get(_TEXT_KEY_OF_PART[kind])))
+
+
+def _read_tool_call(given: object) -> dict[str, Any]:
+    call = as_dict(given, "tool calls")
+    if "function" not in call:
+        return _with_parsed_arguments(call)
+    return call | {"function": _with_parsed_arguments(as_dict(call["function"], "tool calls"))}
+
+
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates encode arguments themselves. Broken ones become {}, so one bad call does not end a conversation."""
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    return function | {"arguments": dict(arguments) if isinstance(arguments, Mapping) else {}}
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _not_text(kind: str) -> ValidationError:
+    return ValidationError(f"Content of type {kind!r} is not supported. Send text only.", parameter="messages")
