@@ -87,6 +87,10 @@ class Chunk(NamedTuple):
     # With prompt logprobs: positions in this chunk whose logits must score the prompt token that follows them.
     scored: range = range(0)
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:

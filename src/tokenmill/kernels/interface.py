@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -33,6 +34,10 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of matrices and the cache
     activation_dtype: torch.dtype
+
+    def active(self) -> AbstractContextManager[object]:
+        """The context for loading and running a model, whatever the caller's own torch settings are."""
+        return torch.inference_mode()
 
     def recorder(self) -> Recorder:
         return Recorder()

@@ -30,6 +30,10 @@ class ReferenceKernels(Kernels):
         self.device = device
         self.dtype = self.activation_dtype = dtype
 
+    def close(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         data = torch.empty(weight.shape, device=self.device, dtype=self.dtype).copy_(weight)
         if bias is not None:

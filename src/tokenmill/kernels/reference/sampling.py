@@ -31,6 +31,7 @@ def passes_filters(scaled: Tensor, draws: Draws) -> Tensor:
     weights = ranked.exp().where(ranked >= floor, 0.0).double()
     likelier = weights.cumsum(-1) - weights
     in_nucleus = (likelier < draws.top_p[:, None] * weights.sum(-1, keepdim=True)) | (draws.top_p[:, None] >= 1)
+    in_nucleus[:, 0] = True
     return scaled >= torch.maximum(floor, ranked.where(in_nucleus, torch.inf).amin(-1, keepdim=True))
 
 

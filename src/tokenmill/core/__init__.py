@@ -1,0 +1,1 @@
+"""The step loop, and the start-up that builds what it drives."""

@@ -1,0 +1,64 @@
+"""The step loop: plan, launch, record."""
+
+from collections import deque
+from dataclasses import replace
+
+from tokenmill.config.engine import EngineConfig
+from tokenmill.core.startup import start_runner
+from tokenmill.plan import Job, Plan, Update
+from tokenmill.runner.runner import StepInFlight
+from tokenmill.scheduler.scheduler import Scheduler
+
+
+class Engine:
+    """Token ids in, token ids out. One thread at a time may call it."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.runner, limits = start_runner(config)
+        self.scheduler = Scheduler(limits)
+        self.max_model_len = limits.max_model_len
+        self._in_flight: deque[tuple[Plan, StepInFlight]] = deque()
+        # A GPU works while the host plans its next step. On a CPU the two are the same cores.
+        overlap = config.args.async_scheduling
+        self._max_in_flight = 2 if (self.runner.kernels.device.type == "cuda" if overlap is None else overlap) else 1
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or bool(self._in_flight)
+
+    def add(self, job: Job) -> None:
+        rotary, prompt_length = self.runner.model.rotary, len(job.prompt_token_ids)
+        if rotary is not None and rotary.is_stretched(prompt_length):
+            job = replace(job, cache_salt=b"\xff%d:%b" % (prompt_length, job.cache_salt))  # no text begins with \xff
+        self.scheduler.add(job)
+
+    def abort(self, job_id: int) -> None:
+        self.scheduler.abort(job_id)
+
+    def step(self) -> list[Update]:
+        """Fills the device's queue, then waits for the oldest step in it."""
+        while len(self._in_flight) < self._max_in_flight and (plan := self.scheduler.plan()):
+            self._in_flight.append((plan, self.runner.launch(plan)))
+        if not self._in_flight:
+            return []
+        plan, step = self._in_flight.popleft()
+        return self.scheduler.record(plan, step.wait())
+
+    def reset_prefix_cache(self) -> bool:
+        return self.scheduler.reset_prefix_cache()
+
+    def reset(self) -> None:
+        """Drops every job and cached block, after a failure.
+
+        An interrupt can land between any two lines, and a failed step has published blocks that it never filled.
+        The runner keeps nothing from one plan to the next, so a new scheduler is all that it takes.
+        """
+        self._in_flight.clear()
+        self.scheduler = Scheduler(self.scheduler.limits)
+
+    def close(self) -> None:
+        """Returns the memory and the threads. The engine cannot be used afterwards."""
+        self.reset()
+        kernels = self.runner.kernels
+        del self.runner
+        kernels.close()

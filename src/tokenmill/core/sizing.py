@@ -1,0 +1,145 @@
+"""How large the batch and the cache may be. It is worked out, not probed with a trial step, which would cost seconds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from tokenmill.config import host
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.model import ModelConfig
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import CapacityError
+from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.operands import AttentionSpec
+from tokenmill.logs import logger
+from tokenmill.runner.scores import MAX_LOGITS
+from tokenmill.scheduler.scheduler import Limits
+
+GIB = 2**30
+SHARE_OF_FREE = 0.9  # what an engine takes at most, when it is not told
+CPU_CACHE_BYTES = 4 * GIB  # by default; more only where one sequence of max_model_len needs it
+LIBRARY_BYTES = GIB // 4  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
+
+
+def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
+    """The user's limits and the device's defaults, with as many blocks as those could fill."""
+    args = config.args
+    if device.type != "cuda":
+        sequences, tokens, block_size = 256, 2048, 16
+    elif torch.cuda.get_device_properties(device).total_memory < 70 * GIB:
+        sequences, tokens, block_size = 256, 8192, 32
+    else:
+        sequences, tokens, block_size = 1024, 16384, 32
+    length = args.max_model_len or config.model.context_length
+    sequences, block_size = args.max_num_seqs or sequences, args.block_size or block_size
+    tokens = min(args.max_num_batched_tokens or tokens, sequences * length)
+    if not args.enable_chunked_prefill and tokens < length:
+        if args.max_num_batched_tokens:
+            logger.info("max_num_batched_tokens is raised to %d, since a prompt may not be cut into chunks.", length)
+        tokens = length
+    num_blocks = sequences * -(-length // block_size)
+    return Limits(
+        length, sequences, tokens, num_blocks, block_size, args.enable_prefix_caching, args.enable_chunked_prefill
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return host.available_memory_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Before the download, and before the operating system would end the process for it."""
+    model = config.model
+    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    mlp = (3 if model.activation == "silu" else 2) * model.intermediate_size  # SiLU goes with a gate
+    vocabulary = (1 if model.tie_word_embeddings else 2) * model.vocab_size
+    needed = model.hidden_size * (model.num_layers * (attention + mlp) + vocabulary) * dtype.itemsize
+    if needed > (free := free_bytes(device)):
+        remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else "choose a smaller model"
+        raise CapacityError(
+            f"The weights of {config.args.model!r} take about {_size(needed)}, but {device} has {_size(free)} free; "
+            f"free some memory or {remedy}."
+        )
+
+
+class MemoryBudget:
+    """All that this engine may take, weights included. Made before they are loaded."""
+
+    def __init__(self, args: EngineArgs, device: torch.device) -> None:
+        self._device = device
+        free = free_bytes(device)
+        allowed = free * SHARE_OF_FREE
+        if device.type == "cuda" and args.gpu_memory_utilization:
+            allowed = args.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory
+            if allowed > free:
+                logger.info("gpu_memory_utilization allows %s, but only %s is free.", _size(allowed), _size(free))
+        elif args.gpu_memory_utilization:
+            logger.info("gpu_memory_utilization changes nothing on a CPU, where kv_cache_memory_bytes sizes the cache.")
+        self.kept_free = max(free - int(allowed), 0)
+
+    def left(self) -> int:
+        return free_bytes(self._device) - self.kept_free
+
+
+def fit_cache(
+    config: EngineConfig, wanted: Limits, specs: Sequence[AttentionSpec], kernels: Kernels, budget: MemoryBudget
+) -> Limits:
+    """Sets the number of blocks, and shortens a default context that they could not hold."""
+    args, block_size = config.args, wanted.block_size
+    block_bytes = block_size * kernels.dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
+    room = budget.left() - _step_bytes(config.model, wanted, kernels)
+    on_cpu = kernels.device.type == "cpu"
+    chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
+    if args.num_gpu_blocks_override:
+        num_blocks, remedy = args.num_gpu_blocks_override, "raise num_gpu_blocks_override"
+    elif chosen_bytes:
+        num_blocks, remedy = min(chosen_bytes // block_bytes, wanted.num_blocks), "raise kv_cache_memory_bytes"
+    else:
+        num_blocks = min(max(room, 0) // block_bytes, wanted.num_blocks)
+        remedy = "free some memory" if on_cpu else "free some memory, raise gpu_memory_utilization"
+        remedy += " or lower max_num_batched_tokens and max_num_seqs"
+        if on_cpu:
+            num_blocks = min(num_blocks, max(CPU_CACHE_BYTES // block_bytes, -(-wanted.max_model_len // block_size)))
+
+    capacity, cache_bytes = num_blocks * block_size, num_blocks * block_bytes
+    if num_blocks == 0:
+        raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
+    if cache_bytes > room + budget.kept_free:
+        raise CapacityError(
+            f"A cache of {_size(cache_bytes)} does not fit in the {_size(max(room + budget.kept_free, 0))} left beside "
+            "the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
+        )
+    if capacity < wanted.max_model_len:
+        if args.max_model_len:
+            raise CapacityError(
+                f"max_model_len={args.max_model_len} does not fit in a cache of {capacity} tokens ({_size(cache_bytes)}); "
+                f"lower it, or {remedy}."
+            )
+        logger.warning(
+            "The context is cut from the model's %d tokens to the %d that the cache holds; for more, %s.",
+            *(wanted.max_model_len, capacity, remedy),
+        )
+    length = min(wanted.max_model_len, capacity)
+    size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
+    logger.info("The cache holds %s tokens (%s); the context is %s.", f"{capacity:,}", size, f"{length:,}")
+    return replace(wanted, num_blocks=num_blocks, max_model_len=length)
+
+
+def _step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels) -> int:
+    """An upper estimate of what the largest step needs beside the weights and the cache."""
+    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    each_token = (3 * model.hidden_size + attention + 3 * model.intermediate_size) * kernels.activation_dtype.itemsize
+    rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    # Logits: the recorded head's, the unrecorded one's and their edited copy; then those being scored, thrice over.
+    logits = 4 * 3 * (rows * model.vocab_size + min(MAX_LOGITS, limits.max_num_batched_tokens * model.vocab_size))
+    # The allocator cannot always reuse what a step of another size left, and recorded steps have memory of their own.
+    activations = limits.max_num_batched_tokens * each_token * 3 // 2
+    return activations + logits + (LIBRARY_BYTES if kernels.device.type == "cuda" else 0)
+
+
+def _size(num_bytes: float) -> str:
+    return f"{num_bytes / GIB:.1f} GiB" if num_bytes >= GIB else f"{num_bytes / 2**20:.1f} MiB"

@@ -1,0 +1,55 @@
+"""From a configuration to a runner with its weights and cache."""
+
+import time
+import traceback
+
+import torch
+
+from tokenmill.config.engine import EngineConfig
+from tokenmill.core import sizing
+from tokenmill.errors import CapacityError
+from tokenmill.kernels.choice import choose_device, choose_dtype, choose_kernels
+from tokenmill.kernels.interface import Kernels
+from tokenmill.layers.rotary import Rotary
+from tokenmill.logs import logger
+from tokenmill.models.loader import load_model
+from tokenmill.runner.runner import Runner
+from tokenmill.scheduler.scheduler import Limits
+from tokenmill.weights.checkpoint import open_checkpoint
+
+
+def start_runner(config: EngineConfig) -> tuple[Runner, Limits]:
+    device = choose_device(config.args.device)
+    dtype = choose_dtype(config.args.dtype, config.model, device)
+    wanted = sizing.wanted_limits(config, device)
+    sizing.check_weights_fit(config, device, dtype)
+    kernels = choose_kernels(device, dtype, config.model, wanted.block_size)
+    place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    logger.info("Running on %s, with %s.", place, kernels.description)
+    try:
+        with kernels.active():
+            return _load(config, kernels, wanted)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # a notebook keeps the traceback, which would keep the weights
+        kernels.close()
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise CapacityError(
+                f"{config.args.model!r} and its cache ran out of memory on {place}; "
+                "free some, or lower gpu_memory_utilization, kv_cache_memory_bytes or max_model_len."
+            ) from None
+        raise
+
+
+def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runner, Limits]:
+    began, shape = time.perf_counter(), config.model
+    budget = sizing.MemoryBudget(config.args, kernels.device)
+    rotary = shape.rotary and Rotary(shape.rotary, wanted.max_model_len, wanted.max_num_batched_tokens, kernels.device)
+    with open_checkpoint(config, kernels.device) as checkpoint:
+        model = load_model(shape, checkpoint, kernels, rotary)
+    dtype_name = str(kernels.dtype).removeprefix("torch.")
+    logger.info(
+        "Loaded %s (%s, %s) in %.1f s.", config.args.model, shape.family, dtype_name, time.perf_counter() - began
+    )
+
+    limits = sizing.fit_cache(config, wanted, model.attention_specs, kernels, budget)
+    return Runner(model, shape, kernels, limits, record=not config.args.enforce_eager), limits

@@ -1,0 +1,220 @@
+// y = activation(rms_norm(x) W^T + bias) (+ y), for up to 16 tokens of bf16 or fp16. Needs sm_80.
+//
+// Such a matmul is all weight traffic, and the gaps between kernels cost as much as the kernels. So each lane streams
+// its own weight fragments through a private ring in shared memory, with no block-wide barrier in the loop, and fills
+// the ring before it waits for the kernel that produces x.
+//
+// The weights are the 16 x 16 operand of mma.m16n8k16 and the tokens its 8 columns, and the slices of the inputs
+// are summed in a fixed order: a token's result does not depend on its neighbours.
+//
+// linear.py defines:
+//   OUTPUTS, INPUTS   the shape of W, row-major; INPUTS is a multiple of 8
+//   OCTETS            1 for up to 8 tokens, 2 for up to 16
+//   TILES             tiles of 16 weight rows to a block
+//   WARPS             warps to a block, each with its own slice of the inputs
+//   DEPTH             ring slots to a warp, each for 128 inputs
+//   BF16, NORM, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
+//   ACTIVATION        one of the functions below
+
+typedef unsigned u32;
+typedef unsigned short half_bits;
+
+constexpr int STEP = 128;                                           // inputs that a warp takes at a time
+constexpr int STEPS = (INPUTS + STEP * WARPS - 1) / (STEP * WARPS);
+constexpr bool WHOLE_STEPS = INPUTS % (STEP * WARPS) == 0;
+constexpr int TILE_BYTES = 16 * STEP * 2;
+constexpr int SLOT_BYTES = TILES * TILE_BYTES + NORM * STEP * 2;    // weights, then the norm's gains
+constexpr int COLUMNS = GATED ? OUTPUTS / 2 : OUTPUTS;              // of y
+constexpr int TILE_COLUMNS = GATED ? 8 : 16;                        // a gated tile is 8 gates, then their 8 values
+constexpr int BLOCK_COLUMNS = TILES * TILE_COLUMNS;
+constexpr int PITCH = 16 * TILES + 4;                               // a token's sums, then its sum of squares
+
+__device__ inline float identity(float x) { return x; }
+__device__ inline float relu(float x) { return x < 0 ? 0 : x; }
+__device__ inline float silu(float x) { return x / (1 + __expf(-x)); }
+__device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+__device__ inline float gelu_tanh(float x) { return x / (1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
+#if BF16
+#define TYPE "bf16"
+__device__ inline float widen(half_bits h) { return __uint_as_float((u32)h << 16); }
+#else
+#define TYPE "f16"
+__device__ inline float widen(half_bits h) {
+  float f;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
+  return f;
+}
+#endif
+
+__device__ inline half_bits narrow(float f) {
+  half_bits h;
+  asm("cvt.rn." TYPE ".f32 %0, %1;" : "=h"(h) : "f"(f));
+  return h;
+}
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+  asm("fma.rn." TYPE "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+  return a;
+}
+
+__device__ inline void mma(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Starts copying the 8 numbers of a row from `input` on, or zeros if they lie beyond its end.
+__device__ inline void copy_async(u32 to, const half_bits* row, int input) {
+  const bool inside = WHOLE_STEPS || input < INPUTS;
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :: "r"(to), "l"(row + (inside ? input : 0)), "r"(inside ? 16 : 0) : "memory");
+}
+
+__device__ inline void read_shared(u32* to, u32 from) {
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+}
+
+__device__ inline void read_global(u32* to, const half_bits* from) {
+  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
+}
+
+// The rules of dependent launch are with the Triton functions of the same names.
+#if DEPENDENT
+__device__ inline void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+__device__ inline void release_next() {}
+__device__ inline void await_inputs() {}
+#endif
+
+// The row of W behind row `row` of a tile. Rows past the end repeat the last, and are never stored.
+__device__ inline int weight_row(int tile, int row) {
+  return min(tile * TILE_COLUMNS + row % TILE_COLUMNS, COLUMNS - 1) + row / TILE_COLUMNS * COLUMNS;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+linear(const half_bits* x, const half_bits* weights, const half_bits* gains, const half_bits* biases, void* y,
+       int tokens, float eps) {
+  extern __shared__ __align__(16) float shared[];
+  // In mma's layout a lane holds weight rows `g` and `g + 8`, and token `g`. Of every 32 inputs it takes the 8 from
+  // `8 * t` on: not the instruction's order, but the same for both operands, and 16 bytes to a load.
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const u32 ring = (u32)__cvta_generic_to_shared(shared) + warp * DEPTH * SLOT_BYTES;
+
+  auto fetch_weights = [&](int step) {
+    if (step < STEPS) {
+      const int first = (step * WARPS + warp) * STEP;
+      const u32 slot = ring + step % DEPTH * SLOT_BYTES;
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+        for (int piece = 0; piece < 8; piece++) {
+          const half_bits* row = weights + (size_t)weight_row(blockIdx.x * TILES + tile, piece / 4 * 8 + g) * INPUTS;
+          copy_async(slot + tile * TILE_BYTES + piece * 512 + lane * 16, row, first + piece % 4 * 32 + t * 8);
+        }
+      if (NORM && lane < 16) copy_async(slot + TILES * TILE_BYTES + lane * 16, gains, first + lane * 8);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+
+  auto fetch_x = [&](int step, u32 (*to)[16]) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++)
+#pragma unroll
+      for (int piece = 0; piece < 4; piece++) {
+        const int token = octet * 8 + g, input = (step * WARPS + warp) * STEP + piece * 32 + t * 8;
+        u32* words = to[octet] + piece * 4;
+        words[0] = words[1] = words[2] = words[3] = 0;
+        if (token < tokens && input < INPUTS) read_global(words, x + token * INPUTS + input);
+      }
+  };
+
+  float sums[TILES][OCTETS][4] = {}, squares[OCTETS][4] = {};
+  auto multiply = [&](int step, u32 (*now)[16], u32 (*next)[16]) {
+    fetch_x(step + 1, next);
+    asm volatile("cp.async.wait_group %0;" :: "n"(DEPTH - 1) : "memory");
+    const u32 slot = ring + step % DEPTH * SLOT_BYTES;
+    if (NORM) {
+      // The norm's gain goes on here, and its scale on the sums at the end. The diagonal of x x^T gives the scale.
+      u32 gain[16];
+      __syncwarp();  // unlike the weights, the gains were fetched by other lanes
+#pragma unroll
+      for (int piece = 0; piece < 4; piece++) read_shared(gain + piece * 4, slot + TILES * TILE_BYTES + piece * 64 + t * 16);
+      __syncwarp();
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++)
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) {
+          u32* pair = now[octet] + i;
+          mma(squares[octet], pair[0], 0, pair[1], 0, pair[0], pair[1]);
+          pair[0] = multiply_pairs(pair[0], gain[i]), pair[1] = multiply_pairs(pair[1], gain[i + 1]);
+        }
+    }
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+      u32 w[32];
+#pragma unroll
+      for (int piece = 0; piece < 8; piece++) read_shared(w + piece * 4, slot + tile * TILE_BYTES + piece * 512 + lane * 16);
+#pragma unroll
+      for (int i = 0; i < 16; i += 2)
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++)
+          mma(sums[tile][octet], w[i], w[16 + i], w[i + 1], w[17 + i], now[octet][i], now[octet][i + 1]);
+    }
+    fetch_weights(step + DEPTH);
+  };
+
+  release_next();
+#pragma unroll
+  for (int step = 0; step < DEPTH; step++) fetch_weights(step);
+  // At the end a thread finishes one column, for the tokens from `first_token` on in strides.
+  constexpr int TOKEN_STRIDE = 32 * WARPS / BLOCK_COLUMNS;
+  const int first_token = threadIdx.x / BLOCK_COLUMNS, own = threadIdx.x % BLOCK_COLUMNS;
+  const int column = blockIdx.x * BLOCK_COLUMNS + own;
+  const bool finishes = column < COLUMNS && first_token < tokens;
+  const float bias = BIAS && finishes ? widen(biases[column]) : 0;
+  const float value_bias = BIAS && GATED && finishes ? widen(biases[COLUMNS + column]) : 0;
+  await_inputs();
+
+  u32 xs[2][OCTETS][16];
+  fetch_x(0, xs[0]);
+  half_bits* y16 = (half_bits*)y;
+  const half_bits first_residual = RESIDUAL && finishes ? y16[first_token * COLUMNS + column] : 0;
+#pragma unroll 1
+  for (int step = 0; step + 1 < STEPS; step += 2) multiply(step, xs[0], xs[1]), multiply(step + 1, xs[1], xs[0]);
+  if (STEPS % 2) multiply(STEPS - 1, xs[0], xs[1]);
+
+  // The warps' sums meet in the memory of the drained rings, as [warp][token][PITCH].
+  __syncthreads();
+  float* mine = shared + warp * OCTETS * 8 * PITCH;
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; octet++) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        mine[(octet * 8 + 2 * t + i % 2) * PITCH + tile * 16 + i / 2 * 8 + g] = sums[tile][octet][i];
+    if (NORM && t == g / 2) mine[(octet * 8 + g) * PITCH + 16 * TILES] = g % 2 ? squares[octet][1] : squares[octet][0];
+  }
+  __syncthreads();
+
+  if (!finishes) return;
+  for (int token = first_token; token < tokens; token += TOKEN_STRIDE) {
+    auto total = [&](int place) {
+      float sum = 0;
+#pragma unroll
+      for (int slice = 0; slice < WARPS; slice++) sum += shared[(slice * OCTETS * 8 + token) * PITCH + place];
+      return sum;
+    };
+    const int row = own / TILE_COLUMNS * 16 + own % TILE_COLUMNS, at = token * COLUMNS + column;
+    const float scale = NORM ? rsqrtf(total(16 * TILES) / INPUTS + eps) : 1;
+    float result = ACTIVATION(total(row) * scale + bias);
+    if (GATED) result *= total(row + 8) * scale + value_bias;
+    if (RESIDUAL) result += widen(token == first_token ? first_residual : y16[at]);
+    if (FLOAT_OUT) ((float*)y)[at] = result;
+    else y16[at] = narrow(result);
+  }
+}

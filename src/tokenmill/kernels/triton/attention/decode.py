@@ -1,0 +1,192 @@
+"""Attention for sequences with one new token, in one kernel: norm, rotation, cache store, softmax and merge.
+
+The query heads that share a key head are the rows of one tile, so that keys and values are read once. A context is
+cut into parts (see `work`); whichever part finishes last merges them all, always in the same order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
+from tokenmill.kernels.triton.attention import heads
+from tokenmill.kernels.triton.attention.heads import cache_offset, head_factors, prepared_heads
+from tokenmill.kernels.triton.attention.softmax import LOG2_E, NO_SCORE, Tiling, accumulate, load_tile
+from tokenmill.kernels.triton.attention.work import decode_work, first_visible, load_item
+from tokenmill.kernels.triton.card import Card, await_inputs, release_next
+
+ROWS = 16  # the fewest that tl.dot takes
+
+
+class Strategy(NamedTuple):
+    tiling: Tiling
+    programs_per_multiprocessor: int  # to aim for, by cutting contexts into parts
+    min_span: int  # of a part, in keys; a multiple of the tile
+    preload: bool  # fetch the first tile while the kernel before is still running
+
+
+def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, sequences: int) -> Strategy:
+    padded = heads.padded_size(spec)
+    if not card.multiplies_on_tensor_cores(dtype):
+        return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
+    if sequences * spec.num_kv_heads <= card.multiprocessors // 2:  # too few to fill the card: latency decides
+        return Strategy(Tiling(ROWS, 64 if padded <= 128 else 32, 4, 3), 1, 64, preload=True)
+    return Strategy(Tiling(ROWS, 64 if padded <= 64 else 32, 2 if padded <= 128 else 4, 3), 4, 128, preload=False)
+
+
+@triton.jit
+def _decode(
+    QKV, OUT, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, LOG_TOTALS, CONTEXT_LENGTHS, TABLE_STARTS, BLOCK_TABLE,
+    POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS, eps, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """One part of one sequence, for up to ROWS query heads of one key head. A decoding sequence's index is its token's."""
+    release_next(DEPENDENT)
+    item = tl.program_id(1)
+    sequence, part, parts, span = load_item(WORK, item)
+    if parts == 0:
+        return
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
+    row, channel = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    head, live = kv_head * GROUP + row, (row < GROUP) & (channel < SIZE)
+
+    # Earlier steps wrote the cached keys, so all of this may be read before the projection has finished.
+    num_cached = tl.load(CONTEXT_LENGTHS + sequence) - 1
+    first = first_visible(num_cached, WINDOW)
+    start = first // TILE * TILE + part * span
+    end = tl.minimum(start + span, num_cached)
+    blocks = BLOCK_TABLE + tl.load(TABLE_STARTS + sequence)
+    position, slot = tl.load(POSITIONS + sequence), tl.load(SLOTS + sequence)
+    q_straight, q_crossed, q_offset = head_factors(ROTARY, position, QUERY_GAIN, QUERY_BIAS, SIZE, PADDED, PAIRS)
+    k_straight, k_crossed, k_offset = head_factors(ROTARY, position, KEY_GAIN, KEY_BIAS, SIZE, PADDED, PAIRS)
+    if PRELOAD:
+        first_keys, first_values = load_tile(
+            KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, TILE, True
+        )
+    await_inputs(DEPENDENT)
+
+    QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE
+    new_key = QKV + (HEADS + kv_head) * SIZE + tl.zeros((1, 1), tl.int32)
+    value = tl.load(new_key + KV_HEADS * SIZE + channel, channel < SIZE, 0.0)
+    queries = prepared_heads(
+        QKV + head * SIZE, row < GROUP, q_straight, q_crossed, q_offset, eps, SIZE, PADDED, PAIRS, NORM
+    )
+    key = prepared_heads(new_key, True, k_straight, k_crossed, k_offset, eps, SIZE, PADDED, PAIRS, NORM)
+
+    # The last part, which is the shortest, stores the new key and value, and begins its softmax with them.
+    is_last = part == parts - 1
+    at = cache_offset(slot // BLOCK, kv_head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
+    tl.store(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE))
+    tl.store(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE))
+    top = tl.where(is_last, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale, NO_SCORE)
+    total = tl.zeros((ROWS,), tl.float32) + is_last.to(tl.float32)
+    weighted = total[:, None] * value.to(tl.float32)
+
+    if PRELOAD:
+        seen = start + tl.arange(0, TILE)[None, :]
+        visible = (seen >= first) & (seen < end)
+        weighted, top, total = accumulate(weighted, top, total, queries, first_keys, first_values, visible, scale, True)
+        start += TILE
+    for tile in range(start, end, TILE):
+        keys, values = load_tile(
+            KEYS, VALUES, blocks, kv_head, tile, first, end, KV_HEADS, BLOCK, SIZE, PADDED, TILE, True
+        )
+        seen = tile + tl.arange(0, TILE)[None, :]
+        visible = (seen >= first) & (seen < end)
+        weighted, top, total = accumulate(weighted, top, total, queries, keys, values, visible, scale, True)
+
+    OUT += sequence.to(tl.int64) * HEADS * SIZE
+    if parts == 1:
+        tl.store(OUT + head * SIZE + channel, weighted / total[:, None], live)
+    else:
+        tl.store(PARTIALS + (item * HEADS + head) * SIZE + channel, weighted / total[:, None], live)
+        tl.store(LOG_TOTALS + item * HEADS + head, (top + tl.log2(total))[:, None], row < GROUP)
+        tl.debug_barrier()  # every thread's stores come before the one thread's announcement
+        arrivals = ARRIVALS + (item - part) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(arrivals, 1, sem="acq_rel") == parts - 1:
+            tl.store(arrivals, 0)  # for the next layer
+            _merge(
+                OUT, PARTIALS, LOG_TOTALS, item - part, parts, kv_head, first_row,
+                HEADS, GROUP, SIZE, PADDED, MERGE_ROWS, MERGE_PARTS,
+            )  # fmt: skip
+
+
+@triton.jit
+def _merge(
+    OUT, PARTIALS, LOG_TOTALS, first_item, parts, kv_head, first_row,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """The mean of the parts' results, each weighted by its softmax total. PARTS of them are loaded at once."""
+    element = tl.arange(0, ROWS * PADDED)
+    row, channel = first_row + element // PADDED, element % PADDED
+    head, live = kv_head * GROUP + row, (row < GROUP) & (channel < SIZE)
+    top = tl.full((ROWS * PADDED,), NO_SCORE, tl.float32)
+    total = tl.zeros((ROWS * PADDED,), tl.float32)
+    weighted = tl.zeros((ROWS * PADDED,), tl.float32)
+    for start in tl.range(0, parts, PARTS, num_stages=1):
+        part = start + tl.arange(0, PARTS)[:, None]
+        at, used = (first_item + part) * HEADS + head[None, :], (part < parts) & live[None, :]
+        # .cg reads past this multiprocessor's own cache, which other programs' stores do not reach.
+        log_totals = tl.load(LOG_TOTALS + at, used, -float("inf"), cache_modifier=".cg")
+        partials = tl.load(PARTIALS + at * SIZE + channel[None, :], used, 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(log_totals, 0))
+        weights, shrink = tl.exp2(log_totals - new_top[None, :]), tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 0)
+        weighted = weighted * shrink + tl.sum(weights * partials, 0)
+        top = new_top
+    tl.store(OUT + head * SIZE + channel, weighted / tl.where(live, total, 1.0), live)
+
+
+def attend_decoding(card: Card, qkv: Tensor, out: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> None:
+    strategy = choose_strategy(card, spec, qkv.dtype, len(batch.context_lengths))
+    tiling, window = strategy.tiling, spec.window or 0
+    programs_per_item = spec.num_kv_heads * triton.cdiv(spec.group, ROWS)
+
+    key = ("decode", strategy, programs_per_item, window)
+    is_listed = key in batch.memo
+    if not is_listed:
+        batch.memo[key] = decode_work(
+            card,
+            batch,
+            tile=tiling.keys,
+            min_span=strategy.min_span,
+            spare_items=max(1, strategy.programs_per_multiprocessor * card.multiprocessors // programs_per_item),
+            window=window,
+            counters=programs_per_item,
+        )
+    work, arrivals = batch.memo[key]
+    merge_rows = min(triton.next_power_of_2(spec.group), ROWS)
+    card.launch(
+        _decode,
+        (programs_per_item, len(work)),
+        QKV=qkv,
+        OUT=out,
+        WORK=work,
+        ARRIVALS=arrivals,
+        PARTIALS=qkv.new_empty(len(work), spec.num_heads, spec.head_size, dtype=torch.float32),
+        LOG_TOTALS=qkv.new_empty(len(work), spec.num_heads, dtype=torch.float32),
+        CONTEXT_LENGTHS=batch.context_lengths,
+        TABLE_STARTS=batch.table_starts,
+        BLOCK_TABLE=batch.block_table,
+        scale=spec.scale * LOG2_E,
+        WINDOW=window,
+        ROWS=ROWS,
+        TILE=tiling.keys,
+        MERGE_ROWS=merge_rows,
+        MERGE_PARTS=min(max(1024 * tiling.warps // (merge_rows * heads.padded_size(spec)), 1), 8),
+        PRELOAD=strategy.preload,
+        # The list is read before the wait, so its first reader is launched in the ordinary way, after it is whole.
+        # So is every launch beside prefill, where there may be no item to do the waiting.
+        DEPENDENT=card.has_dependent_launch and is_listed and not batch.has_prefill,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **heads.shape_arguments(spec, cache),
+        **heads.head_arguments(spec, batch),
+    )

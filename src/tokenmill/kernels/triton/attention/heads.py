@@ -1,0 +1,158 @@
+"""Queries and keys on their way in: the per-head norm, the rotation, and the store into the cache.
+
+A head of SIZE channels is held in PADDED, the next power of two. The norm's gain and bias and the rotation are all
+linear, so they fold into three vectors that do not depend on the head:
+
+    result = straight * x + crossed * partner(x) + offset,  where x has been centred and scaled by the norm.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
+from tokenmill.kernels.triton.card import Card
+
+
+def padded_size(spec: AttentionSpec) -> int:
+    return max(16, triton.next_power_of_2(spec.head_size))
+
+
+def shape_arguments(spec: AttentionSpec, cache: KVCache) -> dict[str, Any]:
+    return {
+        "KEYS": cache.keys,
+        "VALUES": cache.values,
+        "KV_HEADS": spec.num_kv_heads,
+        "GROUP": spec.group,
+        "SIZE": spec.head_size,
+        "PADDED": padded_size(spec),
+        "BLOCK": cache.block_size,
+    }
+
+
+def head_arguments(spec: AttentionSpec, batch: Batch) -> dict[str, Any]:
+    query, key = spec.query_norm, spec.key_norm
+    return {
+        "POSITIONS": batch.positions,
+        "SLOTS": batch.slots,
+        "ROTARY": spec.rotary,
+        "PAIRS": 0 if spec.rotary is None else spec.rotary.shape[1] // 2,
+        "QUERY_GAIN": query and query.gain,
+        "QUERY_BIAS": query and query.bias,
+        "KEY_GAIN": key and key.gain,
+        "KEY_BIAS": key and key.bias,
+        "eps": query.eps if query else 0.0,
+        "NORM": ("layer" if query.centered else "rms") if query else "none",
+    }
+
+
+@triton.jit
+def _load_with_partner(heads, live, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr):
+    """Rows at the pointers `heads`, and the same with each rotated channel swapped for its partner."""
+    channel = tl.arange(0, PADDED)[None, :]
+    x = tl.load(heads + channel, live & (channel < SIZE), 0.0).to(tl.float32)
+    partner = x
+    if PAIRS > 0:
+        upper = tl.load(heads + channel + PAIRS, live & (channel < PAIRS), 0.0)
+        lower = tl.load(heads + channel - PAIRS, live & (channel >= PAIRS) & (channel < 2 * PAIRS), 0.0)
+        partner = tl.where(channel < PAIRS, upper, lower).to(tl.float32)
+    return x, partner
+
+
+@triton.jit
+def head_factors(ROTARY, position, GAIN, BIAS, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr):
+    """straight, crossed and offset, each [1, PADDED] and zero beyond SIZE."""
+    channel = tl.arange(0, PADDED)[None, :]
+    straight = (channel < SIZE).to(tl.float32)
+    crossed = tl.zeros((1, PADDED), tl.float32)
+    offset = tl.zeros((1, PADDED), tl.float32)
+    if PAIRS > 0:
+        # The table's row is cosines, then sines: with its partner, that is each channel's cosine and sine.
+        row, swapped = _load_with_partner(ROTARY + position.to(tl.int64) * (2 * PAIRS), True, 2 * PAIRS, PADDED, PAIRS)
+        straight = tl.where(channel < PAIRS, row, tl.where(channel < 2 * PAIRS, swapped, straight))
+        crossed = tl.where(channel < PAIRS, -swapped, row)
+    if BIAS is not None:
+        bias, partner_bias = _load_with_partner(BIAS, True, SIZE, PADDED, PAIRS)
+        offset = straight * bias + crossed * partner_bias
+    if GAIN is not None:
+        gain, partner_gain = _load_with_partner(GAIN, True, SIZE, PADDED, PAIRS)
+        straight *= gain
+        crossed *= partner_gain
+    return straight, crossed, offset
+
+
+@triton.jit
+def prepared_heads(
+    heads, live, straight, crossed, offset, eps,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr, NORM: tl.constexpr,
+):  # fmt: skip
+    """The heads at the [rows, 1] pointers `heads`, normalised and rotated."""
+    x, partner = _load_with_partner(heads, live, SIZE, PADDED, PAIRS)
+    if NORM == "layer":
+        mean = tl.sum(x, 1)[:, None] / SIZE
+        x = tl.where(tl.arange(0, PADDED)[None, :] < SIZE, x - mean, 0.0)
+        partner -= mean
+    y = x * straight + partner * crossed
+    if NORM != "none":
+        y = y * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] + offset
+    return y.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def cache_offset(block, kv_head, offset, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr):
+    """Where a head's key or value begins, in a cache of [blocks, KV_HEADS, BLOCK, SIZE]."""
+    return ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset) * SIZE
+
+
+@triton.jit
+def _prepare_prefill(
+    QKV, QUERIES, KEYS, VALUES, NUM_DECODING, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS, eps,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """One token, ROWS heads at a time."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(SLOTS + token)
+    if (slot < 0) | (token < tl.load(NUM_DECODING)):
+        return
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    QKV += token * (HEADS + 2 * KV_HEADS) * SIZE
+    position = tl.load(POSITIONS + token)
+    channel = tl.arange(0, PADDED)[None, :]
+
+    straight, crossed, offset = head_factors(ROTARY, position, QUERY_GAIN, QUERY_BIAS, SIZE, PADDED, PAIRS)
+    for first in range(0, HEADS, ROWS):
+        head = first + tl.arange(0, ROWS)[:, None]
+        live = head < HEADS
+        query = prepared_heads(QKV + head * SIZE, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
+        tl.store(QUERIES + (token * HEADS + head) * SIZE + channel, query, live & (channel < SIZE))
+
+    straight, crossed, offset = head_factors(ROTARY, position, KEY_GAIN, KEY_BIAS, SIZE, PADDED, PAIRS)
+    for first in range(0, KV_HEADS, ROWS):
+        head = first + tl.arange(0, ROWS)[:, None]
+        live = head < KV_HEADS
+        keys = QKV + (HEADS + head) * SIZE
+        key = prepared_heads(keys, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
+        value = tl.load(keys + KV_HEADS * SIZE + channel, live & (channel < SIZE))
+        at = cache_offset(slot // BLOCK, head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
+        tl.store(KEYS + at, key, live & (channel < SIZE))
+        tl.store(VALUES + at, value, live & (channel < SIZE))
+
+
+def prepare_prefill(
+    card: Card, qkv: Tensor, queries: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
+) -> None:
+    """For the tokens that are not decoding: writes their queries to `queries`, and their keys and values to the cache."""
+    card.launch(
+        _prepare_prefill,
+        (len(qkv),),
+        QKV=qkv,
+        QUERIES=queries,
+        NUM_DECODING=batch.num_decoding,
+        ROWS=8,
+        num_warps=2,
+        **shape_arguments(spec, cache),
+        **head_arguments(spec, batch),
+    )

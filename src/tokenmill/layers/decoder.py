@@ -1,0 +1,30 @@
+"""A whole model, as the runner sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
+from tokenmill.layers.blocks import DecoderLayer
+from tokenmill.layers.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """`embed`, a range of layers, and `logits`: whatever needs to come between them attaches at those seams."""
+
+    embed: Callable[[Batch], Tensor]  # to [tokens, hidden size]
+    layers: Sequence[DecoderLayer]
+    logits: Callable[[Tensor], Tensor]  # rows of hidden states to float32 [rows, vocabulary]
+    rotary: Rotary | None = None
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [layer.attention.spec for layer in self.layers]
+
+    def forward(self, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
+        hidden = self.embed(batch)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            hidden = layer(hidden, cache, batch)
+        return hidden

@@ -1,0 +1,75 @@
+"""The table of cosines and sines that attention turns queries and keys by."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tokenmill.config.model import RotaryConfig
+
+
+class Rotary:
+    """Row p of `table` serves position p. Angles are float32 products, as they were in training.
+
+    Under dynamic scaling a token's frequencies depend on the length of the sequence when it is computed. For a
+    generated token that is p + 1, which the table covers. For a prompt beyond the trained length it is the prompt's
+    length, so such tokens get rows of their own, step by step, from a spare part at the table's end.
+    """
+
+    def __init__(self, config: RotaryConfig, length: int, max_step_tokens: int, device: torch.device) -> None:
+        self._config = config
+        self._length = length
+        self._device = device
+        self.depends_on_prompt = config.scaling == "dynamic" and length > config.trained_length
+        positions = torch.arange(length + (max_step_tokens if self.depends_on_prompt else 0), device=device)
+        self.table = self._rows(positions, positions + 1)
+
+    def is_stretched(self, prompt_length: int) -> bool:
+        """Whether a prompt this long has frequencies of its own, and so keys that no other length can share."""
+        return self.depends_on_prompt and prompt_length > self._config.trained_length
+
+    def lend_rows(self, first_token: int, positions: range, prompt_length: int) -> range:
+        """Rows for some of a stretched prompt's tokens, which begin at the step's `first_token`."""
+        rows = range(self._length + first_token, self._length + first_token + len(positions))
+        angles_at = torch.arange(positions.start, positions.stop, device=self._device)
+        self.table[rows.start : rows.stop] = self._rows(angles_at, torch.full_like(angles_at, prompt_length))
+        return rows
+
+    def _rows(self, positions: Tensor, sequence_lengths: Tensor) -> Tensor:
+        angles = positions.float()[:, None] * self._frequencies(sequence_lengths)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._config.attention_factor)
+
+    def _frequencies(self, sequence_lengths: Tensor) -> Tensor:
+        """Radians a position, for each pair of channels: [pairs], or under dynamic scaling [lengths, pairs]."""
+        config = self._config
+        pairs = torch.arange(config.size // 2, device=self._device, dtype=torch.float32)
+        exponents = 2 * pairs / config.size
+        if config.scaling == "dynamic":
+            excess = sequence_lengths.double().clamp(min=config.trained_length) / config.trained_length - 1
+            theta = config.theta * (1 + config.factor * excess) ** (config.size / (config.size - 2))
+            return torch.reciprocal(theta.float()[:, None] ** exponents)
+        plain = torch.reciprocal(config.theta**exponents)
+        if config.scaling == "default":
+            return plain
+        if config.scaling == "linear":
+            return plain / config.factor
+        # Fast pairs keep their frequency and slow ones are divided by the factor, with a ramp between.
+        slowed = _llama3_ramp(config, plain) if config.scaling == "llama3" else _yarn_ramp(config, pairs)
+        return torch.lerp(plain, plain / config.factor, slowed.clamp(0, 1))
+
+
+def _llama3_ramp(config: RotaryConfig, frequencies: Tensor) -> Tensor:
+    turns = frequencies * (config.trained_length / math.tau)
+    width = config.high_freq_factor - config.low_freq_factor
+    return (config.high_freq_factor - turns) / max(width, 1e-9)
+
+
+def _yarn_ramp(config: RotaryConfig, pairs: Tensor) -> Tensor:
+    def pair_that_makes(turns: float) -> float:
+        return config.size / 2 * math.log(config.trained_length / (turns * math.tau), config.theta)
+
+    first, last = pair_that_makes(config.beta_fast), pair_that_makes(config.beta_slow)
+    if config.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, config.size - 1)
+    return (pairs - first) / (last - first or 0.001)

@@ -1,0 +1,104 @@
+"""Allowed ids, biases, minimum lengths, penalties and bad words, applied to logits in vLLM's order.
+
+Each edit touches a short list of *cells*, `row * vocabulary + token id`, worked out afresh from the plan. A job's
+last token may still be pending, so whatever depends on its value is decided on the device.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.interface import Kernels
+from tokenmill.plan import Chunk, Ints, LogitEdits
+from tokenmill.runner.transfer import upload
+
+
+class _Row(NamedTuple):
+    number: int
+    edits: LogitEdits
+    history: Ints  # the prompt, then the output so far
+    num_prompt: int
+
+
+class LogitEditor:
+    def __init__(self, kernels: Kernels, vocab_size: int, drawn: Tensor) -> None:
+        self._kernels = kernels
+        self._device = kernels.device
+        self._vocab_size = vocab_size
+        self._drawn = drawn  # the previous step's draws, until this step's sampler overwrites them
+
+    def apply(self, logits: Tensor, drawing: Sequence[Chunk]) -> None:
+        rows = [
+            _Row(number, chunk.job.sampling.edits, chunk.history, len(chunk.job.prompt_token_ids))
+            for number, chunk in enumerate(drawing)
+            if chunk.job.sampling.edits is not None and chunk.history is not None
+        ]
+        for edit in (self._allow, self._bias, self._hold_back_ending, self._penalize, self._ban_bad_words):
+            edit(logits, rows)
+
+    def _allow(self, logits: Tensor, rows: list[_Row]) -> None:
+        if allowed := {row.number: ids for row in rows if (ids := row.edits.allowed_token_ids) is not None}:
+            cells = self._cells(list(allowed), list(allowed.values()))
+            kept = logits.take(cells)
+            logits.index_fill_(0, upload(list(allowed), np.int64, self._device), -torch.inf)
+            logits.view(-1)[cells] = kept
+
+    def _bias(self, logits: Tensor, rows: list[_Row]) -> None:
+        if rows := [row for row in rows if row.edits.logit_bias]:
+            cells = self._cells([row.number for row in rows], [list(row.edits.logit_bias) for row in rows])
+            biases = [bias for row in rows for bias in row.edits.logit_bias.values()]
+            logits.view(-1).index_add_(0, cells, upload(biases, np.float32, self._device))
+
+    def _hold_back_ending(self, logits: Tensor, rows: list[_Row]) -> None:
+        if rows := [row for row in rows if len(row.history) - row.num_prompt < row.edits.min_tokens]:
+            cells = self._cells([row.number for row in rows], [row.edits.ending_token_ids for row in rows])
+            logits.view(-1).index_fill_(0, cells, -torch.inf)
+
+    def _penalize(self, logits: Tensor, rows: list[_Row]) -> None:
+        # A token that occurs twice gives the same cell twice. Assignment then writes one value twice, so it counts
+        # once; index_add_ counts every occurrence.
+        flat = logits.view(-1)
+        if repeating := [row for row in rows if row.edits.repetition_penalty != 1]:
+            histories = [row.history for row in repeating]
+            cells = self._cells([row.number for row in repeating], histories)
+            penalty = self._spread([row.edits.repetition_penalty for row in repeating], np.float32, histories)
+            seen = flat[cells]
+            flat[cells] = torch.where(seen > 0, seen / penalty, seen * penalty).clamp(max=torch.finfo(flat.dtype).max)
+        if rows := [row for row in rows if row.edits.frequency_penalty or row.edits.presence_penalty]:
+            outputs = [row.history[row.num_prompt :] for row in rows]
+            cells = self._cells([row.number for row in rows], outputs)
+            flat.index_add_(0, cells, self._spread([-row.edits.frequency_penalty for row in rows], np.float32, outputs))
+            flat[cells] -= self._spread([row.edits.presence_penalty for row in rows], np.float32, outputs)
+
+    def _ban_bad_words(self, logits: Tensor, rows: list[_Row]) -> None:
+        bans = []  # (cell, the row's last token, what that must be for the ban to hold)
+        for row in rows:
+            for *lead, last in row.edits.bad_words:
+                start = len(row.history) - len(lead)
+                if start >= row.num_prompt and row.history[start:-1].tolist() == lead[:-1]:
+                    cell = row.number * self._vocab_size + last
+                    bans.append((cell, row.history[-1], lead[-1]) if lead else (cell, 0, 0))
+        if bans:
+            cells, actual, needed = zip(*bans, strict=True)
+            holds = self._resolved(actual) == upload(needed, np.int32, self._device)
+            penalty = torch.where(holds, -torch.inf, 0.0).to(logits.dtype)
+            logits.view(-1).index_add_(0, upload(cells, np.int64, self._device), penalty)
+
+    def _cells(self, numbers: list[int], token_lists: Sequence[Sequence[int]]) -> Tensor:
+        token_ids = np.concatenate([np.asarray(tokens, np.int32) for tokens in token_lists])
+        return self._spread(numbers, np.int64, token_lists) * self._vocab_size + self._resolved(token_ids)
+
+    def _spread(self, values: Sequence[float], dtype: type, token_lists: Sequence[Sequence[int]]) -> Tensor:
+        """Each value, once for every token of its list."""
+        lengths = [len(tokens) for tokens in token_lists]
+        repeats = upload(lengths, np.int64, self._device)
+        return upload(values, dtype, self._device).repeat_interleave(repeats, output_size=sum(lengths))
+
+    def _resolved(self, token_ids: "Sequence[int] | np.typing.NDArray[np.int32]") -> Tensor:
+        resolved = upload(token_ids, np.int32, self._device)
+        if len(resolved):
+            self._kernels.fill_pending(resolved, self._drawn)
+        return resolved

@@ -1,0 +1,128 @@
+"""A plan as tensors, in one buffer that a recorded step reads and one copy fills."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenmill.kernels.operands import Batch, Draws
+from tokenmill.layers.rotary import Rotary
+from tokenmill.plan import Chunk
+from tokenmill.scheduler.scheduler import Limits
+
+ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+DRAW = struct.Struct("=fffiQi")  # one row of Draws, in the order of its fields
+DRAW_WORDS = len(Draws._fields)
+
+Words = NDArray[np.int32]
+
+
+def _aligned(words: int) -> int:
+    return -(-words // ALIGNMENT) * ALIGNMENT
+
+
+@cache
+def _batch_layout(tokens: int, sequences: int) -> dict[str, slice]:
+    """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
+    sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
+    sizes |= dict.fromkeys(("context_lengths", "table_starts", "sampled_tokens"), sequences)
+    sizes |= {"query_starts": sequences + 1, "num_decoding": 1}
+    *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
+    layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
+    return layout | {"block_table": slice(end, None)}
+
+
+class StepInputs:
+    """The buffer holds the draws, then the batch. The draws end, and the batch begins, at one fixed word.
+
+    So the addresses that the body reads depend only on its padded tokens, those that the head reads only on its
+    padded rows, and all that a step uses is one short range. Nothing is kept from step to step: even the block
+    tables are sent again, at 4 bytes for each block of many kilobytes that attention reads.
+    """
+
+    def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, device: torch.device):
+        self._limits = limits
+        self._rotary = rotary
+        self._middle = DRAW_WORDS * _aligned(max_rows)
+        table_words = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
+        words = self._middle + self._layout(max_tokens)["block_table"].start + table_words
+        self._buffer = torch.empty(words, dtype=torch.int32, device=device)
+
+    def send(self, chunks: Sequence[Chunk], tokens: int, drawing: Sequence[Chunk], rows: int) -> None:
+        """Queues the copy of a step that is padded to `tokens` and `rows`."""
+        layout = self._layout(tokens)
+        block_table = np.frombuffer(b"".join([chunk.blocks for chunk in chunks]), np.int32)
+        draw_words, batch_words = DRAW_WORDS * _aligned(rows), layout["block_table"].start + len(block_table)
+        staging = torch.empty(
+            draw_words + batch_words, dtype=torch.int32, device="cpu", pin_memory=self._buffer.is_cuda
+        )
+        words = staging.numpy()
+        words.fill(0)
+        _write_draws(words[:draw_words].reshape(DRAW_WORDS, -1), drawing)
+        self._write_batch({name: words[draw_words:][span] for name, span in layout.items()}, chunks, block_table)
+        self._buffer[self._middle - draw_words : self._middle + batch_words].copy_(staging, non_blocking=True)
+
+    def batch(self, tokens: int, has_prefill: bool) -> tuple[Batch, Tensor]:
+        """The batch, and for each draw the token whose hidden state it needs."""
+        fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens).items()}
+        sampled_tokens = fields.pop("sampled_tokens")
+        return Batch(**fields, has_prefill=has_prefill, memo={}), sampled_tokens
+
+    def draws(self, rows: int, count: int) -> Draws:
+        """The first `count` draws of a step that was padded to `rows`."""
+        fields = self._buffer[self._middle - DRAW_WORDS * _aligned(rows) : self._middle].view(DRAW_WORDS, -1)[:, :count]
+        return Draws(*fields[:3].view(torch.float32), *fields[3:])
+
+    def _layout(self, tokens: int) -> dict[str, slice]:
+        return _batch_layout(tokens, min(tokens, self._limits.max_num_seqs))
+
+    def _write_batch(self, fields: dict[str, Words], chunks: Sequence[Chunk], block_table: Words) -> None:
+        block_size, num_sequences = self._limits.block_size, len(chunks)
+        token_ids = np.frombuffer(b"".join([chunk.token_ids for chunk in chunks]), np.int32)
+        num_tokens = len(token_ids)
+        query_lengths = np.array([len(chunk.token_ids) for chunk in chunks])
+        query_ends = query_lengths.cumsum()
+        context_lengths = query_lengths + [chunk.start for chunk in chunks]
+        table_lengths = -(-context_lengths // block_size)
+        table_starts = table_lengths.cumsum() - table_lengths
+        positions = np.arange(num_tokens) + (context_lengths - query_ends).repeat(query_lengths)
+        blocks = block_table[table_starts.repeat(query_lengths) + positions // block_size]
+        sampled_tokens = query_ends[[chunk.samples for chunk in chunks]] - 1
+
+        fields["token_ids"][:num_tokens] = token_ids
+        fields["positions"][:num_tokens] = positions
+        fields["slots"][:num_tokens] = blocks * block_size + positions % block_size
+        fields["slots"][num_tokens:] = -1
+        fields["query_starts"][1 : num_sequences + 1] = query_ends
+        fields["query_starts"][num_sequences + 1 :] = num_tokens
+        fields["context_lengths"][:num_sequences] = context_lengths
+        fields["table_starts"][:num_sequences] = table_starts
+        fields["block_table"][:] = block_table
+        fields["sampled_tokens"][: len(sampled_tokens)] = sampled_tokens
+        fields["num_decoding"][0] = [chunk.decoding for chunk in chunks].count(True)
+        if self._rotary is not None and self._rotary.depends_on_prompt:
+            _redirect_stretched_prompts(fields["positions"], chunks, self._rotary)
+
+
+def _write_draws(fields: Words, drawing: Sequence[Chunk]) -> None:
+    """`fields` is [DRAW_WORDS, rows]. Padding rows stay zero, which is greedy."""
+    rows = []
+    for chunk in drawing:
+        how = chunk.job.sampling
+        rows.append(DRAW.pack(how.temperature, how.top_p, how.min_p, how.top_k, how.seed, chunk.end))
+    fields[:, : len(rows)] = np.frombuffer(b"".join(rows), np.int32).reshape(-1, DRAW_WORDS).T
+
+
+def _redirect_stretched_prompts(positions: Words, chunks: Sequence[Chunk], rotary: Rotary) -> None:
+    first = 0
+    for chunk in chunks:
+        prompt_length = len(chunk.job.prompt_token_ids)
+        if chunk.start < prompt_length and rotary.is_stretched(prompt_length):
+            rows = rotary.lend_rows(first, range(chunk.start, min(chunk.end, prompt_length)), prompt_length)
+            positions[first : first + len(rows)] = rows
+        first += len(chunk.token_ids)

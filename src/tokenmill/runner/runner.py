@@ -1,0 +1,98 @@
+"""One step on the device: the body, from token ids to hidden states, then the head, from those to new token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.config.model import ModelConfig
+from tokenmill.kernels.interface import Kernels, Recorder
+from tokenmill.layers.decoder import Decoder
+from tokenmill.plan import Chunk, Plan, StepResult
+from tokenmill.runner.edits import LogitEditor
+from tokenmill.runner.inputs import StepInputs
+from tokenmill.runner.scores import Scores
+from tokenmill.runner.transfer import Download
+from tokenmill.scheduler.scheduler import Limits
+
+
+@dataclass(frozen=True)
+class StepInFlight:
+    drawn: Download
+    scores: Scores
+    prompt_scores: Scores
+
+    def wait(self) -> StepResult:
+        (token_ids,) = self.drawn.wait()
+        scores = {job_id: score for job_id, (score,) in self.scores.wait().items()}
+        return StepResult(token_ids, scores, self.prompt_scores.wait())
+
+
+class Runner:
+    """`launch` only queues work, and never waits for the device.
+
+    Body and head are each recorded once for a padded size and then replayed. A step that needs what lies inside one
+    (all hidden states for prompt logprobs, the logits for edits and logprobs) runs that one unrecorded.
+    """
+
+    def __init__(self, model: Decoder, config: ModelConfig, kernels: Kernels, limits: Limits, *, record: bool) -> None:
+        self.model = model
+        self.kernels = kernels
+        self._vocab_size = config.vocab_size
+        self._recorder = kernels.recorder() if record else Recorder()
+        self._caches = [
+            kernels.allocate_cache(spec, limits.num_blocks, limits.block_size) for spec in model.attention_specs
+        ]
+        device = kernels.device
+        max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
+        max_rows = self._recorder.padded(limits.max_num_seqs)
+        self._inputs = StepInputs(limits, max_tokens, max_rows, model.rotary, device)
+        # The two seams: from the body to the head, and from the head to the next step's body.
+        self._picked = torch.zeros(max_rows, config.hidden_size, dtype=kernels.activation_dtype, device=device)
+        self._drawn = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        self._editor = LogitEditor(kernels, config.vocab_size, self._drawn)
+
+    def launch(self, plan: Plan) -> StepInFlight:
+        drawing = [chunk for chunk in plan.chunks if chunk.samples]
+        num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
+        tokens, rows = self._recorder.padded(num_tokens), self._recorder.padded(max(len(drawing), 1))
+        with self.kernels.active():
+            self._inputs.send(plan.chunks, tokens, drawing, rows)
+            prompt_scores = self._launch_body(plan.chunks, num_tokens, tokens)
+            scores = self._launch_head(drawing, rows)
+            return StepInFlight(Download([self._drawn[: len(drawing)]]), scores, prompt_scores)
+
+    def _launch_body(self, chunks: Sequence[Chunk], num_tokens: int, tokens: int) -> Scores:
+        has_prefill = not chunks[-1].decoding
+
+        def body() -> Tensor:
+            batch, sampled_tokens = self._inputs.batch(tokens, has_prefill)
+            self.kernels.fill_pending(batch.token_ids, self._drawn)
+            hidden = self.model.forward(batch, self._caches)
+            self.kernels.take_rows(hidden, sampled_tokens, self._picked[: len(sampled_tokens)])
+            return hidden
+
+        scores = Scores(self._vocab_size)
+        if any([chunk.scored for chunk in chunks]):
+            scores.add_prompts(chunks, body(), self.model.logits)
+        else:
+            self._recorder.run(("body", tokens, has_prefill), num_tokens, body)
+        return scores
+
+    def _launch_head(self, drawing: Sequence[Chunk], rows: int) -> Scores:
+        def sample(logits: Tensor) -> None:
+            self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self._drawn[: len(logits)])
+
+        scores = Scores(self._vocab_size)
+        has_edits = any([chunk.history is not None for chunk in drawing])
+        has_logprobs = any([chunk.job.sampling.logprobs is not None for chunk in drawing])
+        if has_edits or has_logprobs:
+            logits = self.model.logits(self._picked[: len(drawing)])
+            edited = logits.clone() if has_edits and has_logprobs else logits  # logprobs are the model's own
+            self._editor.apply(edited, drawing)
+            sample(edited)
+            scores.add_draws(drawing, logits, self._drawn)
+        elif drawing:
+            self._recorder.run(("head", rows), len(drawing), lambda: sample(self.model.logits(self._picked[:rows])))
+        return scores

@@ -1,0 +1,102 @@
+"""A job's progress."""
+
+from array import array
+from hashlib import sha256
+
+from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, StepResult, TokenScore, Update, pending_token
+
+
+class Request:
+    """Tokens are *known* once the host has them, *pending* while the step that draws them is in flight, and *computed*
+    once a planned step stores their keys and values. Scheduling closes the gap between the tokens and the computed.
+    """
+
+    def __init__(self, job: Job, arrival: int) -> None:
+        self.job = job
+        self.rank = (job.priority, arrival)  # the lowest is served first and preempted last
+        self.token_ids = array("i", job.prompt_token_ids)  # the known ones
+        self.num_pending = 0
+        self.num_computed = 0
+        self.blocks = array("i")
+        self.num_published = 0  # of its blocks, those already offered to the prefix cache
+        self.last_draw = (0, 0)  # (plan number, draw) of its latest pending token
+
+        self._num_prompt = len(job.prompt_token_ids)
+        self._max_length = self._num_prompt + job.max_tokens
+        self._hashes: list[bytes] = []
+        self._just_admitted = False
+        self._num_cached: int | None = None  # at its first admission
+        wants_scores = job.sampling.prompt_logprobs is not None
+        self._unscored = range(self._num_prompt - 1 if wants_scores else 0)  # positions whose logits are still needed
+        self._prompt_scores: list[TokenScore] | None = [] if wants_scores else None
+
+    def __lt__(self, other: "Request") -> bool:
+        return self.rank < other.rank
+
+    def num_uncomputed(self, latest_plan: int) -> int:
+        """How many tokens the next plan could compute."""
+        length = len(self.token_ids) + self.num_pending
+        # The device remembers only the latest plan's draws, and nothing follows the last token.
+        if self.num_pending and (self.num_pending > 1 or self.last_draw[0] != latest_plan):
+            return 0
+        return 0 if length == self._max_length else length - self.num_computed
+
+    def num_reusable(self) -> int:
+        """How many tokens may come from the cache, which holds no logits: not the last, nor any to be scored."""
+        return self._unscored.start if self._unscored else len(self.token_ids) - 1
+
+    def block_hashes(self, count: int, block_size: int) -> list[bytes]:
+        """At least `count` hashes. Each covers its block's tokens and, through its parent, all before them."""
+        hashes = self._hashes
+        for start in range(len(hashes) * block_size, count * block_size, block_size):
+            parent = hashes[-1] if hashes else sha256(b"salt" + self.job.cache_salt).digest()
+            hashes.append(sha256(parent + self.token_ids[start : start + block_size].tobytes()).digest())
+        return hashes
+
+    def admit(self, blocks: list[int], num_cached_blocks: int, block_size: int) -> None:
+        self.blocks = array("i", blocks)
+        self.num_published = num_cached_blocks
+        self.num_computed = num_cached_blocks * block_size
+        self._just_admitted = True
+        if self._num_cached is None:
+            self._num_cached = self.num_computed
+
+    def next_chunk(self, count: int, block_size: int) -> Chunk:
+        """Counts the next `count` tokens as computed. Its blocks must have room for them."""
+        start, known = self.num_computed, self.token_ids
+        end = self.num_computed = start + count
+        token_ids = array("i", [pending_token(self.last_draw[1])]) if self.num_pending else known[start:end]
+        samples = end >= len(known)
+        history = None
+        if samples and self.job.sampling.edits is not None:
+            history = known + token_ids if self.num_pending else known[:]
+        scored = self._unscored
+        if scored:
+            scored = range(scored.start, min(end, scored.stop))
+            self._unscored = self._unscored[len(scored) :]
+        decoding = count == 1 and not self._just_admitted
+        self._just_admitted = False
+        blocks = self.blocks[: -(-end // block_size)]
+        return Chunk(self.job, start, token_ids, blocks, decoding, samples, history, scored)
+
+    def add_prompt_scores(self, scores: list[TokenScore]) -> None:
+        assert self._prompt_scores is not None
+        self._prompt_scores += scores
+
+    def receive(self, token_id: int, result: StepResult) -> Update:
+        """Makes its oldest pending token known."""
+        job = self.job
+        self.num_pending -= 1
+        if token_id == NO_TOKEN:
+            return Update(job.id, [], "error")
+        self.token_ids.append(token_id)
+        length = len(self.token_ids)
+        reason: FinishReason | None = None
+        if token_id in job.stop_token_ids:
+            reason = "stop"
+        elif length == self._max_length:
+            reason = "length"
+        scores = None if job.sampling.logprobs is None else [result.scores[job.id]]
+        if length > self._num_prompt + 1:
+            return Update(job.id, [token_id], reason, scores)
+        return Update(job.id, [token_id], reason, scores, self._prompt_scores, self._num_cached or 0)

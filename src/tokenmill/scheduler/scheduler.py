@@ -1,0 +1,169 @@
+"""Spends one budget of tokens a step. Prefill, chunked prefill, decode and cache hits are all the same operation."""
+
+import heapq
+from bisect import insort
+from dataclasses import dataclass
+from itertools import count
+
+from tokenmill.plan import Chunk, Job, Plan, StepResult, Update
+from tokenmill.scheduler.block_pool import BlockPool
+from tokenmill.scheduler.request import Request
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int  # the blocks hold at least one sequence this long, so the first in line can always go on
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int
+    block_size: int
+    prefix_caching: bool = True
+    chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
+
+
+class Scheduler:
+    """Plans may run ahead of results, but must be run, and recorded, in the order in which they were made.
+
+    That order is what makes it safe to publish a block as soon as a plan is to fill it, and to hand on a block
+    that a plan in flight still uses.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.num_preemptions = 0
+        self._requests: dict[int, Request] = {}  # by job id: every unfinished one
+        self._running: list[Request] = []  # those that hold blocks, by rank
+        self._waiting: list[Request] = []  # a heap, from which finished requests leave when they reach the top
+        self._arrivals = count()
+        self._num_plans = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, job: Job) -> None:
+        request = self._requests[job.id] = Request(job, next(self._arrivals))
+        heapq.heappush(self._waiting, request)
+
+    def abort(self, job_id: int) -> None:
+        if job_id in self._requests:
+            self._finish(self._requests[job_id])
+
+    def reset_prefix_cache(self) -> bool:
+        """Refuses while requests run: they would go on to publish blocks that were computed before the reset."""
+        if not self._running:
+            self.pool.withdraw_all()
+        return not self._running
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can be computed until a result is recorded."""
+        chunks: list[Chunk] = []
+        budget = self._continue_running(chunks, self.limits.max_num_batched_tokens)
+        self._admit_waiting(chunks, budget)
+        if not chunks:
+            return None
+        # Longest first: a GPU that starts on the longest contexts is not left waiting for one at the end.
+        chunks.sort(key=lambda chunk: -chunk.start if chunk.decoding else 1)
+        self._num_plans += 1
+        for draw, request in enumerate([self._requests[chunk.job.id] for chunk in chunks if chunk.samples]):
+            request.num_pending += 1
+            request.last_draw = (self._num_plans, draw)
+        return Plan(chunks)
+
+    def record(self, plan: Plan, result: StepResult) -> list[Update]:
+        """Takes in a step's tokens. Those of jobs that finished while it was in flight are surplus, and dropped."""
+        for job_id, scores in result.prompt_scores.items():
+            if job_id in self._requests:
+                self._requests[job_id].add_prompt_scores(scores)
+        updates = []
+        drawing = [self._requests.get(chunk.job.id) for chunk in plan.chunks if chunk.samples]
+        for request, token_id in zip(drawing, result.token_ids, strict=True):
+            if request is not None:
+                update = request.receive(token_id, result)
+                updates.append(update)
+                if update.finish_reason is not None:
+                    self._finish(request, poisoned=update.finish_reason == "error")
+        return updates
+
+    def _continue_running(self, chunks: list[Chunk], budget: int) -> int:
+        # Preemption pops from the end of the list being walked, so it never takes a request that is in this plan.
+        block_size = self.limits.block_size
+        for request in self._running:
+            num_tokens = min(request.num_uncomputed(self._num_plans), budget)
+            if num_tokens == 0:
+                continue
+            is_full = request.num_computed + num_tokens > len(request.blocks) * block_size
+            if is_full and not self._grow(request):
+                break
+            chunks.append(request.next_chunk(num_tokens, block_size))
+            self._publish(request)
+            budget -= num_tokens
+        return budget
+
+    def _grow(self, request: Request) -> bool:
+        """Finds one more block by preempting the last in rank, which may be the request itself."""
+        while (blocks := self.pool.acquire(1)) is None:
+            victim = self._running.pop()
+            self._release(victim)
+            heapq.heappush(self._waiting, victim)
+            self.num_preemptions += 1
+            if victim is request:
+                return False
+        request.blocks.extend(blocks)
+        return True
+
+    def _admit_waiting(self, chunks: list[Chunk], budget: int) -> None:
+        block_size = self.limits.block_size
+        while self._waiting and budget and len(self._running) < self.limits.max_num_seqs:
+            request = self._waiting[0]
+            if request.job.id not in self._requests:
+                heapq.heappop(self._waiting)
+                continue
+            if request.num_pending:  # preempted with a token in flight, which will be good when it comes
+                return
+            cached = self._find_cached(request)
+            num_tokens = len(request.token_ids) - len(cached) * block_size
+            if num_tokens > budget and not self.limits.chunked_prefill:
+                return
+            # Room for every known token, not only this chunk's: half a prompt would only be preempted again.
+            blocks = self.pool.acquire(-(-num_tokens // block_size), cached)
+            if blocks is None:
+                return
+            insort(self._running, heapq.heappop(self._waiting))
+            request.admit(blocks, len(cached), block_size)
+            chunks.append(request.next_chunk(min(num_tokens, budget), block_size))
+            self._publish(request)
+            budget -= min(num_tokens, budget)
+
+    def _find_cached(self, request: Request) -> list[int]:
+        if not self.limits.prefix_caching:
+            return []
+        num_blocks = request.num_reusable() // self.limits.block_size
+        return self.pool.find(request.block_hashes(num_blocks, self.limits.block_size)[:num_blocks])
+
+    def _publish(self, request: Request) -> None:
+        """Offers the prefix cache each block whose tokens are all known and computed."""
+        num_full = min(request.num_computed, len(request.token_ids)) // self.limits.block_size
+        if num_full > request.num_published and self.limits.prefix_caching:
+            hashes = request.block_hashes(num_full, self.limits.block_size)
+            for index in range(request.num_published, num_full):
+                self.pool.publish(request.blocks[index], hashes[index])
+            request.num_published = num_full
+
+    def _release(self, request: Request, *, poisoned: bool = False) -> None:
+        if poisoned:  # NaN spreads backwards through a chunk, so even its early blocks may be unfit for others
+            self.pool.withdraw(request.blocks)
+        else:
+            self._publish(request)
+        self.pool.release(request.blocks)
+        del request.blocks[:]
+        request.num_computed = request.num_published = 0
+
+    def _finish(self, request: Request, *, poisoned: bool = False) -> None:
+        del self._requests[request.job.id]
+        if request.blocks:
+            self._running.remove(request)
+            self._release(request, poisoned=poisoned)
+        if not self._requests:
+            self._waiting.clear()

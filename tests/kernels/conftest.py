@@ -1,0 +1,64 @@
+"""Every tuned path that this machine can run. Without a GPU, Triton's kernels run in its interpreter."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tokenmill.kernels.cpu.library import runnable_variants
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# An older card's choice of kernels and tiles, forced on whatever card is here.
+OLDER_CARDS = {
+    "l4": {"capability": 89, "multiprocessors": 58, "shared_bytes": 101_376},
+    "t4": {"capability": 75, "multiprocessors": 40, "shared_bytes": 65_536},
+}
+
+
+def _paths():
+    paths = [(variant, dtype) for variant in runnable_variants() for dtype in (BF16, FP16, FP32)]
+    if torch.cuda.is_available():
+        paths += [("cuda", BF16), ("cuda", FP16), ("triton", FP32), ("l4", BF16), ("t4", FP16)]
+    elif find_spec("triton"):
+        paths += [("interpreter", FP16), ("interpreter", FP32)]  # it multiplies bfloat16 wrongly
+    return paths
+
+
+def _make(path, dtype):
+    if path in runnable_variants():
+        from tokenmill.kernels.cpu import CpuKernels
+
+        return CpuKernels(dtype, 2, path)
+
+    from tokenmill.kernels.triton import TritonKernels
+    from tokenmill.kernels.triton.card import Card
+
+    if path == "interpreter":
+        return TritonKernels(torch.device("cpu"), dtype, Card("interpreter", 80, 16, 166_912, recent_stack=False))
+    device = torch.device("cuda", 0)
+    card = Card.of(device)
+    if path in OLDER_CARDS:
+        card = older_card(card, path)
+    if not (card.recent_stack and card.multiplies_on_tensor_cores(dtype)):
+        return TritonKernels(device, dtype, card)
+
+    from tokenmill.kernels.cuda import CudaKernels
+
+    return CudaKernels(device, dtype, card)
+
+
+def older_card(card, name):
+    return replace(card, **OLDER_CARDS[name])
+
+
+@pytest.fixture(scope="module", params=_paths(), ids=lambda path: f"{path[0]}-{str(path[1])[6:]}")
+def kernels(request):
+    kernels = _make(*request.param)
+    with kernels.active():
+        yield kernels
+    kernels.close()

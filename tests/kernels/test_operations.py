@@ -1,0 +1,241 @@
+"""Every tuned operation against the float32 reference, on awkward shapes."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.kernels.batches import ints, make_batch, make_draws
+from tokenmill.kernels.operands import AttentionSpec, Norm
+from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.plan import NO_TOKEN, pending_token
+
+REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning", "ignore::DeprecationWarning"
+)  # the interpreter's numpy
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def normal(kernels, *shape, scale=1.0, mean=0.0):
+    """float32 numbers that the kernels' dtype holds exactly."""
+    return (torch.randn(shape) * scale + mean).to(kernels.dtype).float()
+
+
+def moved(kernels, value):
+    if isinstance(value, Norm):
+        return replace(value, gain=moved(kernels, value.gain), bias=moved(kernels, value.bias))
+    return None if value is None else value.to(kernels.device, kernels.activation_dtype, copy=True)
+
+
+def make_norm(kernels, kind, size):
+    if kind is None:
+        return None
+    bias = normal(kernels, size, scale=0.3) if kind == "layer" else None
+    return Norm(normal(kernels, size, scale=0.3, mean=1), 1e-5, bias, centered=kind == "layer")
+
+
+def assert_rows_close(kernels, actual, expected):
+    """Row by row, so that one wrong token among many shows."""
+    assert actual.shape == expected.shape
+    errors = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=0.1)
+    assert errors.max() < TOLERANCE[kernels.dtype]
+
+
+def test_fill_pending(kernels):
+    token_ids = ints([5, pending_token(2), 0, pending_token(0), pending_token(1)] * 250, kernels.device)
+    kernels.fill_pending(token_ids, ints([11, NO_TOKEN, 13], kernels.device))
+    assert token_ids.tolist() == [5, 13, 0, 11, 0] * 250
+
+
+@pytest.mark.parametrize(("rows", "size"), [(77, 40), (331, 1030), (5, 7)])
+def test_embed_and_take_rows(kernels, rows, size):
+    table, ids = normal(kernels, rows, size), [rows - 1, 0, 3, 3]
+    embedded = kernels.embed(kernels.pack(table), ints(ids, kernels.device))
+    assert torch.equal(embedded.cpu().float(), table[ids])
+    out = torch.empty_like(embedded[:2])
+    kernels.take_rows(embedded, ints([2, 0], kernels.device), out)
+    assert torch.equal(out.cpu().float(), table[[3, rows - 1]])
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("size", [7, 576, 2560])
+def test_normalize_and_add(kernels, kind, size):
+    x, y, norm = normal(kernels, 5, size, scale=3, mean=1), normal(kernels, 5, size), make_norm(kernels, kind, size)
+    normed = kernels.normalize(moved(kernels, x), moved(kernels, norm))
+    assert kernels.add(normed, moved(kernels, y)) is normed
+    assert_rows_close(kernels, normed, REFERENCE.normalize(x, norm) + y)
+
+
+LINEAR_CASES = [
+    # outputs, inputs, norm, bias, activation, gated, residual
+    (64, 128, None, False, None, False, False),
+    (331, 200, "rms", True, None, False, False),
+    (2 * 75, 576, "rms", False, "silu", True, False),
+    (2 * 40, 3208, "rms", True, "gelu_tanh", True, False),
+    (96, 4096, None, False, None, False, True),
+    (50, 1160, None, True, None, False, True),
+    (136, 96, "layer", True, "gelu", False, False),
+    (33, 37, "layer", True, "relu", False, False),
+]
+
+
+@pytest.mark.parametrize("case", LINEAR_CASES, ids=lambda case: "-".join(map(str, case)))
+def test_linear(kernels, case):
+    outputs, inputs, norm_kind, has_bias, activation, gated, has_residual = case
+    weight = normal(kernels, outputs, inputs, scale=inputs**-0.5)
+    bias, norm = normal(kernels, outputs) if has_bias else None, make_norm(kernels, norm_kind, inputs)
+    matrix, reference_matrix = (each.pack(weight, bias, gated=gated) for each in (kernels, REFERENCE))
+    for tokens in (1, 3, 8, 13, 16, 29):
+        x = normal(kernels, tokens, inputs, scale=2)
+        residual = normal(kernels, tokens, outputs) if has_residual else None
+        into = moved(kernels, residual)
+        actual = kernels.linear(
+            moved(kernels, x), matrix, norm=moved(kernels, norm), activation=activation, residual=into
+        )
+        expected = REFERENCE.linear(x, reference_matrix, norm=norm, activation=activation, residual=residual)
+        assert_rows_close(kernels, actual if into is None else into, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_logits_from_a_transposed_weight(kernels, tokens):
+    weight, bias = normal(kernels, 96, 1003, scale=0.1).T, normal(kernels, 1003)
+    x, norm = normal(kernels, tokens, 96), make_norm(kernels, "rms", 96)
+    actual = kernels.logits(moved(kernels, x), kernels.pack(weight, bias), norm=moved(kernels, norm))
+    assert actual.dtype == torch.float32
+    assert_rows_close(kernels, actual, REFERENCE.logits(x, REFERENCE.pack(weight, bias), norm=norm))
+
+
+ATTENTION_CASES = {
+    "llama": {"heads": 8, "kv_heads": 2, "size": 128, "rotated": 128, "block_size": 32},
+    "qwen3": {"heads": 4, "kv_heads": 2, "size": 64, "rotated": 64, "norm": "rms"},
+    "phi": {"heads": 2, "kv_heads": 2, "size": 80, "rotated": 32, "norm": "layer", "block_size": 48},
+    "seven_to_one": {"heads": 7, "kv_heads": 1, "size": 96, "rotated": 96, "block_size": 128},
+    "nineteen_to_one": {"heads": 19, "kv_heads": 1, "size": 32},
+    "wide": {"heads": 2, "kv_heads": 1, "size": 256, "rotated": 256},
+    "narrow": {"heads": 3, "kv_heads": 3, "size": 10, "rotated": 6},
+    "window": {"heads": 3, "kv_heads": 1, "size": 64, "rotated": 64, "window": 37},
+    "encoder": {"heads": 2, "kv_heads": 2, "size": 32, "causal": False},
+    "encoder_window": {"heads": 2, "kv_heads": 1, "size": 32, "causal": False, "window": 20},
+}
+
+
+class Both:
+    """One attention layer on the tuned kernels and on the reference, whose caches begin as NaN."""
+
+    def __init__(self, kernels, lengths, heads, kv_heads, size, rotated=0, norm=None, block_size=16, **masks):
+        self.kernels, self.block_size = kernels, block_size
+        angles = torch.rand(max(lengths), rotated // 2) * math.tau
+        rotary = torch.cat([angles.cos(), angles.sin()], 1) if rotated else None
+        norms = make_norm(kernels, norm, size), make_norm(kernels, norm, size)
+        self.reference_spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, *norms, **masks)
+        rotary = rotary.to(kernels.device) if rotated else None
+        self.spec = AttentionSpec(
+            heads, kv_heads, size, size**-0.5, rotary, *(moved(kernels, n) for n in norms), **masks
+        )
+        counts = [-(-length // block_size) for length in lengths]
+        blocks = random.Random(0).sample(range(sum(counts) + 2), sum(counts))
+        self.tables = [[blocks.pop() for _ in range(count)] for count in counts]
+        self.cache = kernels.allocate_cache(self.spec, sum(counts) + 2, block_size)
+        self.reference_cache = REFERENCE.allocate_cache(self.spec, sum(counts) + 2, block_size)
+        for cache in (self.cache, self.reference_cache):
+            cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+
+    def check_step(self, runs, num_decoding=0, padding=0):
+        """`runs` maps sequences to the positions that the step computes."""
+        spec, tables, runs = self.spec, [self.tables[sequence] for sequence in runs], list(runs.values())
+        tokens = sum(map(len, runs))
+        qkv = normal(self.kernels, tokens + padding, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        qkv[tokens:] = torch.nan
+        tuned, plain = (
+            make_batch(runs, tables, self.block_size, device, num_decoding=num_decoding, padding=padding)
+            for device in (self.kernels.device, "cpu")
+        )
+        expected = REFERENCE.attend(qkv.clone(), self.reference_spec, self.reference_cache, plain)
+        for _layer in range(2):  # the second finds what the first left in the batch
+            actual = self.kernels.attend(moved(self.kernels, qkv), spec, self.cache, tuned)
+            assert_rows_close(self.kernels, actual[:tokens], expected[:tokens])
+            if num_decoding < len(runs):
+                break
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention_through_prefill_and_decode(kernels, case):
+    layer = Both(kernels, [140, 70, 40], **ATTENTION_CASES[case])
+    layer.check_step({0: range(131), 1: range(1), 2: range(16)})
+    layer.check_step({0: range(131, 132), 2: range(16, 17), 1: range(1, 64)}, num_decoding=2, padding=3)
+    layer.check_step({0: range(132, 133), 1: range(64, 65), 2: range(17, 18)}, num_decoding=3, padding=1)
+    layer.check_step({1: range(65, 66)}, num_decoding=1)
+
+
+def test_a_new_prompt_reads_keys_that_the_same_step_stores(kernels):
+    layer = Both(kernels, [48, 48, 48, 48], **ATTENTION_CASES["qwen3"])
+    layer.tables[1][:2], layer.tables[3][:1] = layer.tables[0][:2], layer.tables[2][:1]
+    layer.check_step({0: range(31)})
+    layer.check_step({0: range(31, 32), 1: range(32, 33), 3: range(16, 21), 2: range(20)}, num_decoding=1)
+
+
+def test_attention_over_a_long_context_and_many_sequences(kernels):
+    is_interpreted = kernels.device.type == "cpu" and "Triton" in kernels.description
+    longest, count = (600, 12) if is_interpreted else (5000, 300)
+    lengths = [longest] + [random.Random(index).randint(1, 24) for index in range(count)]
+    layer = Both(kernels, [length + 2 for length in lengths], heads=2, kv_heads=1, size=64, rotated=64)
+    layer.check_step(dict(enumerate(map(range, lengths))))
+    layer.check_step({index: range(n, n + 1) for index, n in enumerate(lengths)}, num_decoding=len(lengths))
+    layer.check_step({0: range(longest + 1, longest + 2)}, num_decoding=1)
+
+
+SETTINGS = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.01},
+    {"temperature": 2, "top_p": 0.3},
+    {"temperature": 0.8, "top_p": 0.95},
+    {"top_p": 1e-50},
+    {"top_k": 1},
+    {"top_k": 5, "temperature": 2},
+    {"top_k": 200, "top_p": 0.5},
+    {"min_p": 0.05},
+    {"min_p": 1},
+    {"min_p": 0.02, "top_k": 40, "top_p": 0.7, "temperature": 1.5},
+]
+
+
+def drawn(kernels, logits, rows):
+    out = ints([-7] * len(rows), kernels.device)
+    kernels.sample(logits.to(kernels.device), make_draws(rows, kernels.device), out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize(("vocab_size", "coarse"), [(331, False), (5003, False), (5003, True), (151_936, False)])
+def test_sampler_draws_the_references_tokens(kernels, vocab_size, coarse):
+    is_interpreted = kernels.device.type == "cpu" and "Triton" in kernels.description
+    if is_interpreted and (vocab_size > 10_000 or kernels.dtype != torch.float32):
+        pytest.skip("slow in the interpreter, and the sampler is float32 whatever the dtype")
+    rng = random.Random(0)
+    words = ("seed_low", "seed_high")
+    rows = [
+        settings | {name: rng.randrange(-(2**31), 2**31) for name in words} | {"position": rng.randrange(9999)}
+        for settings in SETTINGS * (1 if is_interpreted or vocab_size > 10_000 else 8)
+    ]
+    logits = torch.randn(len(rows), vocab_size) * 2
+    if coarse:  # ties everywhere, both zeros, and most tokens banned
+        logits = logits.round().where(torch.rand_like(logits) < 0.2, -torch.inf)
+    assert drawn(kernels, logits, rows) == drawn(REFERENCE, logits, rows)
+
+
+def test_a_row_without_a_distribution_fails_alone(kernels):
+    logits = torch.randn(8, 3000)
+    logits[0::4, 2999], logits[1::4, 7], logits[2::4] = torch.nan, torch.inf, -torch.inf
+    rows = [{"temperature": 0}] * 4 + [{"top_k": 3, "top_p": 0.5}] * 4
+    tokens = drawn(kernels, logits, rows)
+    assert [token == NO_TOKEN for token in tokens] == [True, True, True, False] * 2
+    assert tokens == drawn(REFERENCE, logits, rows)
