@@ -16,6 +16,7 @@ from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 
 _TOKENIZER_SETTINGS = (
+    "config.json",  # its model_type picks the tokenizer's class when nothing else does
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -7,8 +7,6 @@ from typing import Any
 from tokenmill.config import kinds
 from tokenmill.errors import ModelError
 
-_COUNT = kinds.Kind("a positive integer", kinds.integer(1, 2**31 - 1).normalise)
-
 
 class Entries:
     """An absent or null entry takes the default. One of the wrong kind is an error that names it."""
@@ -30,7 +28,7 @@ class Entries:
             raise self.error(f"{key} must be {kind and kind.description}, not {reprlib.repr(value)}") from None
 
     def count(self, key: str, default: int) -> int:
-        return int(self.get(key, _COUNT, default))
+        return int(self.get(key, kinds.POSITIVE, default))
 
     def number(self, key: str, default: float) -> float:
         return float(self.get(key, kinds.POSITIVE_NUMBER, default))

@@ -57,9 +57,8 @@ def _qwen(config: Entries, family: str, head_size: int | None) -> ModelConfig:
     )
     config.require_neutral("dual_chunk_attention_config", {})
     window = None
-    # Unlike an absent sliding_window, a null one means that there is none.
-    if config.switch("use_sliding_window", False) and config.values.get("sliding_window", 4096) is not None:
-        window = config.count("sliding_window", 4096)
+    if config.switch("use_sliding_window", False):  # then a null sliding_window means none, and an absent one 4096
+        window = config.get("sliding_window", kinds.POSITIVE, None if "sliding_window" in config.values else 4096)
     first_sliding = config.get("max_window_layers", kinds.integer(0), 28)
     implied = [
         "sliding_attention" if window and i >= first_sliding else "full_attention" for i in range(model.num_layers)

@@ -50,8 +50,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_args_from(namespace: argparse.Namespace) -> EngineArgs:
-    names = EngineArgs.options().keys() | VLLM_OPTIONS.keys()
-    return EngineArgs(**{name: value for name, value in vars(namespace).items() if name in names})
+    return EngineArgs.from_cli_args(namespace)
 
 
 def _reader(kind: kinds.Kind) -> Callable[[str], Any]:

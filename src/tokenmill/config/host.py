@@ -40,6 +40,9 @@ def nvidia_card_visible() -> bool:
     first_device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if not re.fullmatch(r"[0-9]+|(GPU|MIG)-.+", first_device):  # CUDA stops at the first entry that names no card
         return False
+    # "void" is no such sign: NVIDIA's container toolkit also sets it after it has handed a card over.
+    if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "none":
+        return False
     if any(_ROOT.glob("dev/nvidia[0-9]*")):
         return True
     # A container sees the host's driver in /proc even when it was given no card, so only device nodes count.

@@ -69,7 +69,7 @@ class Repository:
 
     def _ask_hub(self, revision: str) -> "tuple[Snapshot, frozenset[str]]":
         try:
-            info = huggingface_hub.HfApi(endpoint=constants.ENDPOINT, token=self.token).model_info(
+            info = huggingface_hub.HfApi(token=self.token).model_info(
                 self.name, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS
             )
         except Exception as error:  # the HTTP client, and so its errors, differ between versions of huggingface_hub
@@ -93,13 +93,13 @@ class Repository:
         elif isinstance(error, errors.RevisionNotFoundError):
             problem = f"{self.name!r} has no revision {self.revision!r}; name one of its branches, tags or commits"
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            problem = f"{self.name!r} is no folder and no repository on the Hub; check the name or, if it is private, {log_in}"
+            problem = f"{self.name!r} is no folder or Hub repository; check the name or, if it is private, {log_in}"
         elif status in (401, 403):
             problem = f"The Hub refused access to {wanted} (HTTP {status}); {log_in} with a token that may read it"
         elif status is not None:
             problem = f"The Hub answered HTTP {status} for {wanted}; check the name, or try again later"
-        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            problem = f"Cannot save {wanted} in {self.cache} ({error.strerror}); set download_dir to a folder with room"
+        elif isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            problem = f"Cannot save {wanted} in {self.cache} ({error.strerror}); make room, or set download_dir"
         else:
             problem = (
                 f"Cannot download {wanted} from {constants.ENDPOINT} ({type(error).__name__}); "
@@ -132,7 +132,6 @@ class Snapshot:
                 revision=self.commit,
                 cache_dir=repository.cache,
                 token=repository.token,
-                endpoint=constants.ENDPOINT,
                 local_files_only=constants.HF_HUB_OFFLINE,
             )
             # huggingface_hub notes a branch's commit only when it is asked for the branch.

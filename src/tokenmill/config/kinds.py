@@ -1,14 +1,15 @@
 """The kinds of value that an option takes: how each is described, checked and read from a command line."""
 
 import json
-import math
-import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+
+from tokenmill import checks
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,10 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def integer(minimum: int, maximum: int = 2**63 - 1) -> Kind:
-    def normalise(value: Any) -> int:
-        _require(isinstance(value, numbers.Integral) and not isinstance(value, bool))
-        _require(minimum <= value <= maximum)
-        return int(value)
-
-    return Kind(f"an integer from {minimum} to {maximum}".replace(str(2**63 - 1), "2^63-1"), normalise, int)
+def integer(minimum: int, maximum: int = checks.INT32_MAX) -> Kind:
+    return Kind(
+        f"an integer from {minimum} to {maximum}", lambda value: checks.integer("", value, minimum, maximum), int
+    )
 
 
 def choice(*names: str, **aliases: str) -> Kind:
@@ -53,22 +51,15 @@ def _size(value: Any) -> int:
         value = int(value)
     elif isinstance(value, float) and value.is_integer():
         value = int(value)
-    return int(POSITIVE.normalise(value))
+    return checks.integer("", value, 1, 2**63 - 1)
 
 
 def _length(value: Any) -> int | None:
     return None if value in ("auto", "-1", -1) else _size(value)
 
 
-def _switch(value: Any) -> bool:
-    _require(value in (True, False))
-    return bool(value)
-
-
 def _number(value: Any) -> float:
-    _require(isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300)
-    _require(math.isfinite(value))
-    return float(value)
+    return checks.number("", value, -sys.float_info.max, sys.float_info.max)
 
 
 def _positive_number(value: Any) -> float:
@@ -82,9 +73,9 @@ def _fraction(value: Any) -> float:
 
 
 def _text(value: Any) -> str:
-    text = os.fspath(value)
-    _require(isinstance(text, str) and text and "\0" not in text)
-    return str(text)
+    text = checks.text("", os.fspath(value))
+    _require(text and "\0" not in text)
+    return text
 
 
 def _token(value: Any) -> str | bool:
@@ -102,7 +93,7 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-SWITCH = Kind("true or false", _switch)
+SWITCH = Kind("true or false", lambda value: checks.switch("", value))
 POSITIVE = Kind("a positive integer", integer(1).normalise, int)
 NUMBER = Kind("a number", _number, float)
 POSITIVE_NUMBER = Kind("a positive number", _positive_number, float)

@@ -1,12 +1,13 @@
 """The engine's arguments. Python keywords, flags and docs/engine-arguments.md all come from this one definition."""
 
+import argparse
 import dataclasses
 import difflib
-import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from tokenmill import checks
 from tokenmill.config import kinds
 from tokenmill.config.model import DTypeName
 from tokenmill.config.vllm_options import VLLM_OPTIONS
@@ -72,7 +73,11 @@ class EngineArgs:
         "The type of weights and activations. With auto, the checkpoint and the device decide.",
     )
     device: str = option(kinds.DEVICE, "auto", "Where to run. With auto, on an NVIDIA card if one is visible.")
-    seed: int = option(kinds.integer(-(2**63), 2**64 - 1), 0, "Seeds the requests that have no seed of their own.")
+    seed: int = option(
+        kinds.Kind("a 64-bit integer", kinds.integer(-(2**63), 2**64 - 1).normalise, int),
+        0,
+        "Seeds the requests that have no seed of their own.",
+    )
     max_model_len: int | None = option(
         kinds.LENGTH,
         None,
@@ -93,7 +98,7 @@ class EngineArgs:
     block_size: int | None = option(
         kinds.integer(1, 2**16),
         None,
-        f"Tokens in a block of the cache, rounded up to a multiple of {BLOCK_SIZE_MULTIPLE}. Unset: chosen for the device.",
+        f"Tokens in a cache block, rounded up to a multiple of {BLOCK_SIZE_MULTIPLE}. Unset: chosen for the device.",
     )
     num_gpu_blocks_override: int | None = option(
         kinds.POSITIVE, None, "The number of blocks in the cache, on any device."
@@ -108,7 +113,7 @@ class EngineArgs:
     )
     enforce_eager: bool = option(kinds.SWITCH, False, "Capture no CUDA graphs.")
     max_logprobs: int = option(
-        kinds.integer(-1, 2**31 - 1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
+        kinds.integer(-1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
     )
     generation_config: str = option(
         kinds.TEXT,
@@ -129,6 +134,19 @@ class EngineArgs:
     @classmethod
     def from_keywords(cls: type[_Args], **keywords: Any) -> _Args:
         return cls(**keywords)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        from tokenmill.config.flags import add_engine_flags
+
+        add_engine_flags(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls: type[_Args], args: argparse.Namespace) -> _Args:
+        """Takes the engine's arguments out of a namespace that may hold a script's own too."""
+        names = cls.options().keys() | VLLM_OPTIONS.keys()
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
 
     @classmethod
     def options(cls) -> dict[str, Option]:
@@ -156,8 +174,7 @@ def _checked(name: str, option: Option, value: Any) -> Any:
     try:
         value = option.kind.normalise(value)
     except (TypeError, ValueError):
-        given = "" if option.secret else f", not {reprlib.repr(value)}"
-        raise ValidationError(f"{name} must be {option.kind.description}{given}.", parameter=name) from None
+        raise checks.refusal(name, option.kind.description, type(value) if option.secret else value) from None
     if name == "block_size" and value % BLOCK_SIZE_MULTIPLE:
         rounded = value + -value % BLOCK_SIZE_MULTIPLE
         logger.info("block_size=%d is rounded up to %d, a multiple of %d.", value, rounded, BLOCK_SIZE_MULTIPLE)

@@ -1,0 +1,188 @@
+import copy
+import json
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tests.config.folders import TINY_LLAMA, refused
+from tokenmill.config.families import FAMILIES
+from tokenmill.config.model_json import config_entries, model_config
+from tokenmill.errors import ModelError
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 2.0, "high_freq_factor": 3.0}
+
+
+def read(values, overrides=None):
+    return model_config(config_entries(values, overrides, "tiny"))
+
+
+def transformers_config(values):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(values))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({"model_type": family} for family in FAMILIES),
+        TINY_LLAMA | {"num_key_value_heads": 2, "head_dim": 32, "rope_theta": 5e5, "torch_dtype": "bfloat16"},
+        TINY_LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}, "attention_bias": True},
+        TINY_LLAMA | {"rope_scaling": LLAMA3, "rope_theta": 5e5},
+        TINY_LLAMA | {"rope_scaling": YARN | {"beta_fast": 16.0}, "tie_word_embeddings": True},
+        {"model_type": "qwen2", "num_attention_heads": 64, "num_key_value_heads": None},
+        {"model_type": "qwen3", "hidden_size": 1024, "use_sliding_window": True, "max_window_layers": 30},
+        {"model_type": "phi", "hidden_size": 2560, "partial_rotary_factor": 0.4, "qk_layernorm": True},
+        {"model_type": "opt", "word_embed_proj_dim": 512, "do_layer_norm_before": False, "enable_bias": False},
+        {"model_type": "gpt2", "n_inner": 100, "num_hidden_layers": 3, "scale_attn_by_inverse_layer_idx": True},
+    ],
+)
+def test_a_config_reads_as_it_does_once_transformers_has_filled_it_in(values):
+    ours, theirs = read(values), transformers_config(values)
+    assert ours == read(json.loads(theirs.to_json_string(use_diff=False)))
+    assert (ours.vocab_size, ours.hidden_size, ours.num_layers, ours.num_heads, ours.tie_word_embeddings) == (
+        theirs.vocab_size,
+        theirs.hidden_size,
+        theirs.num_hidden_layers,
+        theirs.num_attention_heads,
+        theirs.tie_word_embeddings,
+    )
+    assert ours.num_kv_heads == getattr(theirs, "num_key_value_heads", ours.num_heads)
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"attention_factor": 1.5}, {"mscale": 0.7, "mscale_all_dim": 1.3}, {"mscale": 0.7}, {"factor": 1.0}]
+)
+def test_yarn_attention_factor_is_that_of_transformers(extra):
+    values = TINY_LLAMA | {"max_position_embeddings": int(128 * (YARN | extra)["factor"]), "rope_scaling": YARN | extra}
+    _, expected = ROPE_INIT_FUNCTIONS["yarn"](transformers_config(values), "cpu")
+    assert read(values).rotary.attention_factor == pytest.approx(expected)
+
+
+def test_yarn_takes_the_multiplier_of_its_authors():
+    scaling = YARN | {"attn_factor": 0.8782488562869419}
+    assert read(TINY_LLAMA | {"rope_scaling": scaling}).rotary.attention_factor == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context_length", "trained_length"),
+    [
+        (None, 128, 0),
+        ({"type": "linear", "factor": 2}, 256, 0),
+        ({"type": "dynamic", "factor": 4, "original_max_position_embeddings": 64}, 512, 128),
+        (LLAMA3, 128, 32),
+        (YARN | {"original_max_position_embeddings": 100}, 400, 100),
+        ({"rope_type": "yarn", "factor": 2}, 256, 128),
+    ],
+)
+def test_scaling_sets_the_context(scaling, context_length, trained_length):
+    model = read(TINY_LLAMA | {"rope_scaling": scaling})
+    assert (model.context_length, model.rotary.trained_length) == (context_length, trained_length)
+
+
+def test_the_spellings_of_both_versions_have_an_order():
+    both = {"rope_theta": 10.0, "rope_parameters": {"rope_type": "default", "rope_theta": 20.0}, "rope_scaling": YARN}
+    model = read(TINY_LLAMA | both | {"torch_dtype": "float16", "dtype": "bfloat16"})
+    assert (model.rotary.scaling, model.rotary.theta, model.checkpoint_dtype) == ("yarn", 20.0, "bfloat16")
+
+
+def test_an_override_in_one_spelling_replaces_an_entry_in_the_other():
+    newer = TINY_LLAMA | {"rope_parameters": YARN | {"rope_theta": 20.0}, "dtype": "bfloat16"}
+    model = read(newer, {"rope_theta": 30.0, "torch_dtype": "float16"})
+    assert (model.rotary.scaling, model.rotary.theta, model.checkpoint_dtype) == ("yarn", 30.0, "float16")
+    assert (read(newer, {"rope_scaling": None}).rotary.scaling, read(newer, {"rope_scaling": LLAMA3}).rotary.theta) == (
+        "default",
+        20.0,
+    )
+    older = TINY_LLAMA | {"rope_scaling": LLAMA3, "rope_theta": 20.0}
+    assert read(older, {"rope_parameters": YARN}).rotary == read(newer).rotary
+
+
+def test_a_function_can_override():
+    def halve(config):
+        config.num_hidden_layers //= 2
+        config.update({"vocab_size": 50})
+        return config
+
+    model = read(TINY_LLAMA, halve)
+    assert (model.num_layers, model.vocab_size) == (1, 50)
+    with refused("must return the config"):
+        read(TINY_LLAMA, lambda config: 3)
+
+
+@pytest.mark.parametrize(
+    ("entries", "windows"),
+    [
+        ({"sliding_window": 8, "max_window_layers": 0}, (None, None)),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, (None, 8)),
+        ({"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0}, (None, None)),
+        ({"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}, (4096, None)),
+    ],
+)
+def test_qwen_windows(entries, windows):
+    assert read({"model_type": "qwen2", "num_hidden_layers": 2} | entries).windows == windows
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*llama, qwen2"),
+        ({"model_type": None}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_attention_heads": 5}, "not a multiple"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 15}, "head size"),
+        ({"head_dim": 512}, "at most 256"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"torch_dtype": "int8"}, "dtype"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ({"rope_scaling": {"factor": 2.0}}, "factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 0.5}}, "factor"),
+        ({"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 3.0}}, "low_freq_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "qwen3", "architectures": None, "layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"model_type": "qwen3", "architectures": None, "layer_types": ["sliding_attention"] * 2}, "use_sliding"),
+        ({"model_type": "qwen3", "architectures": None, "layer_types": ["full_attention"]}, "each of the 2"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused_by_name(entries, message):
+    with refused(message, ModelError):
+        read(TINY_LLAMA | entries)
+
+
+KEYS = [*TINY_LLAMA, *YARN, *LLAMA3, "rope_scaling", "rope_parameters", "rope_theta", "layer_types", "head_dim"]
+KEYS += ["partial_rotary_factor", "use_sliding_window", "sliding_window", "dtype", "mscale", "quantization_config"]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["yarn", "llama3", "dynamic", "\n"])
+ENTRIES = st.dictionaries(
+    st.sampled_from(KEYS),
+    SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(KEYS), SCALARS),
+    max_size=3,
+)
+
+
+@settings(max_examples=300, deadline=None)
+@given(family=st.sampled_from(list(FAMILIES)), entries=ENTRIES)
+def test_any_config_is_consistent_or_refused_in_one_line(family, entries):
+    try:
+        model = read({"model_type": family} | entries)
+    except ModelError as error:
+        assert len(str(error).splitlines()) == 1
+    else:
+        assert len(model.windows) == model.num_layers
+        assert model.context_length > 0
+        assert model.rotary is None or model.rotary.size <= model.head_size
