@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from tests.config.folders import TINY_LLAMA, refused
 from tests.config.mock_hub import COMMIT, REPOSITORY, MockHub
@@ -34,6 +34,9 @@ def hub(tmp_path, monkeypatch):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # a copy, before 1.0
+        assert huggingface_hub.hf_hub_url(REPOSITORY, "config.json").startswith(server.url)
+        assert huggingface_hub.HfApi().endpoint == server.url
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)

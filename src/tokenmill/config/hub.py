@@ -68,6 +68,8 @@ class Repository:
         return snapshot if _COMMIT.fullmatch(commit) and snapshot.folder.is_dir() else None
 
     def _ask_hub(self, revision: str) -> "tuple[Snapshot, frozenset[str]]":
+        if constants.HF_HUB_OFFLINE:
+            raise self.explain(ConnectionError(), repr(self.name))
         try:
             info = huggingface_hub.HfApi(token=self.token).model_info(
                 self.name, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS

@@ -1,0 +1,57 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.txt
+# Installing compiles the C kernels, so a change to any of these installs again.
+BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
+	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
+
+.PHONY: run test lint format docs test-neon test-oldest
+
+run: $(VENV)/.installed
+	$(BIN)/python tools/first_run.py
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed
+	$(BIN)/python tools/engine_arguments_page.py > docs/engine-arguments.md
+
+# The lower bound of every dependency, on the oldest Python.
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) constraints/tested.txt | $(BIN)/pip
+	@echo "Installing Tokenmill and its dependencies in $(VENV); the first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+# A CUDA build of torch pins its own Triton. A CPU build brings none, and gets the one that the kernels are tested with.
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
+	$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+$(OLDEST_VENV)/.installed: $(BUILD_INPUTS) constraints/oldest.txt
+	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --constraint constraints/oldest.txt \
+		--editable . transformers pytest hypothesis scipy
+	@touch $@
