@@ -19,7 +19,7 @@ def refusal(name: str, requirement: str, value: object) -> ValidationError:
 
 def unknown_name(name: object, what: str, known: Collection[str]) -> ValidationError:
     nearest = difflib.get_close_matches(str(name), known, n=1)
-    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(known)}."
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
     return ValidationError(f"{name!r} is not {what}. {remedy}", parameter=str(name))
 
 

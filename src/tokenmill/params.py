@@ -31,6 +31,12 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "early_stopping": ((None, False), "Remove it: it belongs to beam search."),
     "thinking_token_budget": ((None,), "Bound the reply with max_tokens."),
 }
+# Spelling would not lead from these to the right field.
+_TRANSFORMERS_NAMES = {
+    "max_new_tokens": "Did you mean 'max_tokens'?",
+    "num_return_sequences": "Did you mean 'n'?",
+    "do_sample": "For greedy decoding, set temperature=0.",
+}
 
 
 class RequestOutputKind(Enum):
@@ -175,10 +181,7 @@ class SamplingParams:
             )
         if not isinstance(self.output_kind, RequestOutputKind):
             raise checks.refusal("output_kind", "a RequestOutputKind", self.output_kind)
-        if self.truncate_prompt_tokens is not None:
-            self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, -1)
-            if self.truncate_prompt_tokens == 0:
-                raise checks.refusal("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", 0)
+        self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 
     def _refuse_unsupported(self) -> None:
         if self.best_of is not None and self.best_of != self.n:
@@ -191,12 +194,12 @@ class SamplingParams:
                 raise ValidationError(f"{name} is not supported. {remedy}", parameter=name)
 
 
-# Spelling would not lead from these to the right field.
-_TRANSFORMERS_NAMES = {
-    "max_new_tokens": "Did you mean 'max_tokens'?",
-    "num_return_sequences": "Did you mean 'n'?",
-    "do_sample": "For greedy decoding, set temperature=0.",
-}
+def checked_truncation(value: object) -> int | None:
+    if value is None:
+        return None
+    if (count := checks.integer("truncate_prompt_tokens", value, -1)) == 0:
+        raise checks.refusal("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", 0)
+    return count
 
 
 def _phrases(name: str, value: object) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenmill import checks
-from tokenmill.api.prompts import Prompt, read_prompt
+from tokenmill.api.prompts import Prompt, Tokenization, read_prompt
 from tokenmill.api.rules import ModelLimits, Rules, make_rules
 from tokenmill.config.engine import EngineConfig
 from tokenmill.errors import ValidationError
@@ -62,8 +62,7 @@ class Intake:
         prompts: Sequence[object],
         params: Sequence[object],
         priorities: Sequence[object],
-        *,
-        add_special_tokens: bool,
+        tokenization: Tokenization,
     ) -> list[Request]:
         """Takes parameters and a priority for each prompt. One fault refuses them all, and leaves no trace."""
         arrival_time = time.time()
@@ -75,10 +74,11 @@ class Intake:
                 read.append(read_prompt(given))
 
         requests = []
-        for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, add_special_tokens)):
+        for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, tokenization.add_special_tokens)):
             number, rules = self._num_requests + index, rules_of[id(params[index])]
             with blaming("prompt", index, len(prompts)):
-                token_ids = self._fit(token_ids, rules.params.truncate_prompt_tokens)
+                keep_last = rules.params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
+                token_ids = self._fit(token_ids, keep_last)
                 priority = checks.integer("priority", priorities[index], -(2**63), 2**63 - 1)
             jobs = self._jobs(number, token_ids, rules, priority, prompt.cache_salt)
             requests.append(Request(str(number), prompt.text, rules.params, jobs, arrival_time))

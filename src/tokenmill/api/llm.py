@@ -11,7 +11,7 @@ from tokenmill import checks
 from tokenmill.api.intake import blaming, required
 from tokenmill.api.local import LocalEngine
 from tokenmill.api.progress import Progress
-from tokenmill.api.prompts import PromptType, split_prompts
+from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, split_prompts
 from tokenmill.api.reply import Reply
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import ValidationError
@@ -20,12 +20,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, read_template, render_chat
 from tokenmill.text.public_tokenizer import public_tokenizer
 
-_UNSUPPORTED_METHODS = frozenset(
-    {
-        *("embed", "encode", "classify", "score", "reward", "beam_search", "sleep", "wake_up"),
-        *("collective_rpc", "apply_model", "get_metrics", "set_tokenizer", "start_profile", "stop_profile"),
-    }
-)
+_UNSUPPORTED_METHODS = ("embed", "encode", "classify", "score", "reward", "beam_search", "sleep", "wake_up")
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,8 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: object = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt, and returns the outputs in the prompts' order.
@@ -70,7 +66,7 @@ class LLM:
         """
         _refuse_adapters(lora_request)
         listed = split_prompts(prompts) if prompt_token_ids is None else _old_style_prompts(prompts, prompt_token_ids)
-        return self._complete(listed, sampling_params, priority, use_tqdm, add_special_tokens=True)
+        return self._complete(listed, sampling_params, priority, use_tqdm, PLAIN_TEXT.changed_by(tokenization_kwargs))
 
     def chat(
         self,
@@ -78,13 +74,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: object = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, written out by the model's chat template."""
         _refuse_adapters(lora_request)
@@ -109,8 +106,9 @@ class LLM:
         for index, conversation in enumerate(conversations):
             with blaming("conversation", index, len(conversations)):
                 prompts.append(render_chat(conversation, options, templates, tokenizer))
-        # The template writes BOS itself.
-        return self._complete(prompts, sampling_params, priority, use_tqdm, add_special_tokens=False)
+        return self._complete(
+            prompts, sampling_params, priority, use_tqdm, TEMPLATED_TEXT.changed_by(tokenization_kwargs)
+        )
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer where that package is installed, and otherwise one with its common methods."""
@@ -140,15 +138,14 @@ class LLM:
         params: object,
         priority: object,
         use_tqdm: bool | Callable[..., Any],
-        *,
-        add_special_tokens: bool,
+        tokenization: Tokenization,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         all_params = _one_each("sampling_params", params, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
         outputs: dict[str, RequestOutput] = {}
         with self._lock:
-            requests = self._local.intake.admit(prompts, all_params, priorities, add_special_tokens=add_special_tokens)
+            requests = self._local.intake.admit(prompts, all_params, priorities, tokenization)
             with contextlib.closing(Progress(len(requests), use_tqdm)) as progress:
 
                 def collect(reply: Reply) -> None:

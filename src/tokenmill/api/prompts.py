@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from tokenmill import checks
 from tokenmill.errors import ValidationError
+from tokenmill.params import checked_truncation
 
 
 class _Salted(TypedDict, total=False):
@@ -45,6 +46,32 @@ class Prompt:
     text: str | None
     token_ids: list[int] | None = None
     cache_salt: bytes = b""
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """How a call turns its prompts into ids."""
+
+    add_special_tokens: bool
+    truncate_prompt_tokens: int | None = None  # a prompt's own SamplingParams field beats it
+
+    def changed_by(self, tokenization_kwargs: object) -> "Tokenization":
+        if tokenization_kwargs is None:
+            return self
+        if not isinstance(tokenization_kwargs, Mapping):
+            raise checks.refusal("tokenization_kwargs", "a dict", tokenization_kwargs)
+        for name in tokenization_kwargs:
+            if name not in vars(self):
+                raise checks.unknown_name(name, "supported in tokenization_kwargs", vars(self))
+        merged = vars(self) | dict(tokenization_kwargs)
+        return Tokenization(
+            checks.switch("add_special_tokens", merged["add_special_tokens"]),
+            checked_truncation(merged["truncate_prompt_tokens"]),
+        )
+
+
+PLAIN_TEXT = Tokenization(add_special_tokens=True)
+TEMPLATED_TEXT = Tokenization(add_special_tokens=False)  # a chat template writes BOS itself
 
 
 def split_prompts(prompts: object) -> list[Any]:

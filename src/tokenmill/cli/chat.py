@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from tokenmill.api.intake import required
 from tokenmill.api.local import LocalEngine
+from tokenmill.api.prompts import TEMPLATED_TEXT
 from tokenmill.cli import flags as shared
 from tokenmill.cli.terminal import stream
 from tokenmill.errors import ValidationError
@@ -39,7 +40,7 @@ def run(flags: argparse.Namespace) -> None:
         asked = [*conversation, {"role": "user", "content": line}]
         try:
             prompt = render_chat(asked, ChatOptions(), engine.chat_templates, tokenizer)
-            (request,) = engine.intake.admit([prompt], [params], [0], add_special_tokens=False)
+            (request,) = engine.intake.admit([prompt], [params], [0], TEMPLATED_TEXT)
         except ValidationError as error:
             if not interactive:
                 raise

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from tokenmill.api.local import LocalEngine
+from tokenmill.api.prompts import PLAIN_TEXT
 from tokenmill.cli import flags as shared
 from tokenmill.cli.terminal import show, stream
 from tokenmill.errors import ValidationError
@@ -23,7 +24,7 @@ def run(flags: argparse.Namespace) -> None:
     prompts = flags.prompts or [_read_prompt()]
     engine = LocalEngine(args)
     params = shared.sampling_params(flags, engine.config.generation.sampling_defaults, DEFAULT_MAX_TOKENS)
-    for request in engine.intake.admit(prompts, [params] * len(prompts), [0] * len(prompts), add_special_tokens=True):
+    for request in engine.intake.admit(prompts, [params] * len(prompts), [0] * len(prompts), PLAIN_TEXT):
         show(request.prompt or "")
         stream(engine, request, [])
 

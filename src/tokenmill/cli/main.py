@@ -1,8 +1,10 @@
 """Reads the command line, runs a subcommand, and turns its errors into a line and an exit code."""
 
 import argparse
+import difflib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(argv)
+    flags = _parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     try:
@@ -41,12 +43,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tokenmill", description="Run a language model on a GPU or a CPU.", allow_abbrev=False)
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="tokenmill", description="Run a language model on a GPU or a CPU.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_flags(
-            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        )
-    return parser
+        commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+    chosen = parser.parse_args(words[:1])
+
+    # The command's own parser reads the rest, as only then may flags stand between the model and a prompt.
+    parser = commands.choices[chosen.command]
+    _COMMANDS[chosen.command].add_flags(parser)
+    flags, unknown = parser.parse_known_intermixed_args(words[1:], chosen)
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0], re.findall(r"--[a-z-]+", parser.format_usage()), n=1)
+        parser.error(f"unknown argument {unknown[0]!r}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
+    return flags

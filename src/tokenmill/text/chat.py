@@ -1,5 +1,6 @@
 """A conversation to the text of a prompt, through the model's chat template."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 from tokenmill import checks
 from tokenmill.config.json_file import read_json
 from tokenmill.errors import ValidationError
+from tokenmill.logs import logger
 from tokenmill.text import jinja
 from tokenmill.text.messages import Message, as_dict, read_conversation, with_parts_content, with_string_content
 from tokenmill.text.tokenizer import Tokenizer
@@ -93,6 +95,8 @@ def render_chat(messages: object, options: ChatOptions, templates: Templates, to
             **(options.template_variables or {}),
         },
     )
+    if tools:
+        _warn_if_tools_are_unused(template.source)
     conversation = _fit_content(conversation, template, options.content_format)
     if options.continue_final_message:
         return _render_unfinished(conversation, template)
@@ -161,6 +165,12 @@ def _render_unfinished(conversation: list[Message], template: _BoundTemplate) ->
             parameter="continue_final_message",
         )
     return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+@functools.lru_cache(maxsize=16)  # says it once for a template
+def _warn_if_tools_are_unused(source: str) -> None:
+    if "tools" not in source:
+        logger.warning("The chat template ignores tools, so the model will not see them. Pass another chat_template.")
 
 
 def _is_jinja(text: str) -> bool:

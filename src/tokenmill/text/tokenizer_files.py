@@ -36,8 +36,46 @@ _QWEN2_WORDS = (
 )
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, with the older files that it replaced folded in and `tokenizer_class` settled."""
+def load(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The pipeline, and the settings: tokenizer_config.json with the older files that it replaced folded in."""
+    pipeline, settings = _read_pipeline(folder), _read_settings(folder)
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    if not (folder / "tokenizer.json").is_file():
+        _split_as_gpt2(pipeline, settings)
+    match settings["tokenizer_class"]:
+        case "GPT2Tokenizer" | "CodeGenTokenizer":
+            _split_as_gpt2(pipeline, settings)
+        case "Qwen2Tokenizer":
+            _split_as_qwen2(pipeline, settings)
+        case "LlamaTokenizer" if isinstance(pipeline.decoder, decoders.ByteLevel):
+            settings["tokenizer_class"] = ""  # wrongly declared, as by DeepSeek's distilled models
+        case "LlamaTokenizer":
+            _split_as_llama(pipeline, settings)
+    _add_tokens(pipeline, settings)
+    if not (folder / "tokenizer.json").is_file():
+        _frame_prompts(pipeline, settings)
+    return pipeline, settings
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The special tokens that have a role, such as {"eos_token": "</s>"}."""
+    tokens = _DEFAULT_TOKENS.get(settings["tokenizer_class"], {}) | dict(settings)
+    return {role: _content(tokens[role]) for role in _TOKEN_ROLES if tokens.get(role)}
+
+
+def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
+    try:
+        if (folder / "tokenizer.json").is_file():
+            return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(
+            f"The tokenizer in {folder} cannot be read ({one_line(error)}). Download it again, or upgrade tokenizers."
+        ) from None
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
     settings = _read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
         settings |= _read_optional(folder / "special_tokens_map.json")
@@ -51,45 +89,6 @@ def read_settings(folder: Path) -> dict[str, Any]:
         declared = _CLASS_OF_FAMILY.get(family, "")
     settings["tokenizer_class"] = declared.removesuffix("Fast")
     return settings
-
-
-def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The special tokens that have a role, such as {"eos_token": "</s>"}."""
-    tokens = _DEFAULT_TOKENS.get(settings["tokenizer_class"], {}) | dict(settings)
-    return {role: _content(tokens[role]) for role in _TOKEN_ROLES if tokens.get(role)}
-
-
-def build_pipeline(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    whole, vocabulary, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
-    if not whole.is_file() and not (vocabulary.is_file() and merges.is_file()):
-        raise ModelError(
-            f"{folder} has no tokenizer.json, nor vocab.json with merges.txt. "
-            "Name a repository or folder that has them with tokenizer=, or set skip_tokenizer_init=True."
-        )
-    try:
-        if whole.is_file():
-            pipeline = tokenizers.Tokenizer.from_file(str(whole))
-        else:
-            pipeline = tokenizers.Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-            _split_as_gpt2(pipeline, settings)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise ModelError(
-            f"The tokenizer in {folder} cannot be read ({one_line(error)}). Download it again, or upgrade tokenizers."
-        ) from None
-
-    pipeline.no_truncation()
-    pipeline.no_padding()
-    match settings["tokenizer_class"]:
-        case "GPT2Tokenizer" | "CodeGenTokenizer":
-            _split_as_gpt2(pipeline, settings)
-        case "Qwen2Tokenizer":
-            _split_as_qwen2(pipeline, settings)
-        case "LlamaTokenizer" if not isinstance(pipeline.decoder, decoders.ByteLevel):  # else it is wrongly declared
-            _split_as_llama(pipeline, settings)
-    _add_tokens(pipeline, settings)
-    if not whole.is_file():
-        _frame_prompts(pipeline, settings)
-    return pipeline
 
 
 def _split_as_gpt2(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:

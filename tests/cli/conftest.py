@@ -1,0 +1,3 @@
+from tests.api.scripted import engine, model
+
+__all__ = ["engine", "model"]

@@ -1,0 +1,58 @@
+"""What can be imported, and what importing it costs."""
+
+import importlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tokenmill
+
+VLLM_PATHS = {
+    "tokenmill": "LLM SamplingParams RequestOutput CompletionOutput EngineArgs TextPrompt TokensPrompt __version__",
+    "tokenmill.engine.arg_utils": "EngineArgs",
+    "tokenmill.entrypoints.llm": "LLM",
+    "tokenmill.exceptions": "VLLMValidationError",
+    "tokenmill.inputs": "PromptType TextPrompt TokensPrompt",
+    "tokenmill.logprobs": "Logprob PromptLogprobs SampleLogprobs",
+    "tokenmill.lora.request": "LoRARequest",
+    "tokenmill.outputs": "CompletionOutput RequestOutput",
+    "tokenmill.sampling_params": "RequestOutputKind SamplingParams",
+    "tokenmill.utils": "random_uuid",
+}
+IMPORT_THE_FRONT = f"""
+import importlib, pkgutil, sys
+from tokenmill import *
+for path in {list(VLLM_PATHS)}:
+    importlib.import_module(path)
+for room in ("api", "cli", "config", "scheduler", "text"):
+    package = importlib.import_module("tokenmill." + room)
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        importlib.import_module(module.name)
+"""
+
+
+def modules_after(code):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"]
+    return set(subprocess.check_output(command, env=environment, text=True).split())
+
+
+@pytest.mark.parametrize("path", VLLM_PATHS)
+def test_vllms_import_paths_hold_its_names(path):
+    module = importlib.import_module(path)
+    for name in VLLM_PATHS[path].split():
+        assert getattr(module, name) is getattr(tokenmill, name, getattr(module, name))
+
+
+def test_the_top_level_promises_nothing_more():
+    assert sorted(tokenmill.__all__) == sorted(VLLM_PATHS["tokenmill"].split())
+
+
+def test_the_front_imports_neither_torch_nor_transformers():
+    assert not modules_after(IMPORT_THE_FRONT) & {"torch", "transformers", "triton"}
+
+
+def test_importing_the_package_imports_no_room():
+    assert {name for name in modules_after("import tokenmill") if name.startswith("tokenmill")} == {"tokenmill"}

@@ -1,0 +1,73 @@
+"""Our ids are transformers' ids."""
+
+import pytest
+
+from tests.text import vocabularies
+from tests.text.vocabularies import HARD_TEXTS
+from tokenmill.config.engine import resolve
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import ModelError, ValidationError
+from tokenmill.text.public_tokenizer import BasicTokenizer, public_tokenizer
+from tokenmill.text.tokenizer import Tokenizer
+
+
+def assert_alike(ours, theirs):
+    assert ours.eos_token_id == theirs.eos_token_id
+    assert ours.named_tokens == theirs.special_tokens_map
+    for special in (True, False):
+        expected = [theirs.encode(text, add_special_tokens=special) for text in HARD_TEXTS]
+        assert ours.encode_all(HARD_TEXTS, add_special_tokens=special) == expected
+        for ids in expected:
+            decoded = theirs.decode(ids, skip_special_tokens=special, clean_up_tokenization_spaces=False)
+            assert ours.decode(ids, skip_special_tokens=special) == decoded
+
+
+def test_each_layout_matches_transformers(folder, oracle):
+    assert_alike(Tokenizer(folder), oracle(folder))
+
+
+@pytest.mark.parametrize("model", ["smollm2", "gpt2"])
+def test_real_tokenizers_match_transformers(model, request, oracle):
+    name = request.getfixturevalue(model)
+    assert_alike(Tokenizer(resolve(EngineArgs(name)).tokenizer_folder), oracle(name))
+
+
+def test_opt_puts_its_end_token_first(tmp_path):
+    vocabularies.opt(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("Hello", add_special_tokens=True)[0] == tokenizer.eos_token_id == 2
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    vocabularies.qwen(tmp_path)
+    path = tmp_path / "tokenizer.json"
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(ModelError, match=r"cannot be read.*Download it again"):
+        Tokenizer(tmp_path)
+
+
+def test_the_basic_tokenizer_answers_as_transformers_does(tmp_path, oracle):
+    vocabularies.llama3(tmp_path)
+    ours, theirs = BasicTokenizer(Tokenizer(tmp_path)), oracle(tmp_path)
+    chat = [{"role": "user", "content": "Hello"}]
+    uses = [
+        len,
+        lambda t: (t.vocab_size, t.bos_token, t.eos_token_id, t.pad_token_id, t.chat_template, t.get_vocab()),
+        lambda t: (t.encode("Hello é"), t.tokenize("Hello é"), t.decode(70), t.decode([0, 70], True)),
+        lambda t: (t("Hello").input_ids, t(["a", "b c"], add_special_tokens=False)["attention_mask"]),
+        lambda t: t.batch_decode([[0, 70], [71, 1]], skip_special_tokens=True),
+        lambda t: (t.convert_tokens_to_ids(["</s>", "a"]), t.convert_ids_to_tokens(1)),
+        lambda t: t.apply_chat_template([chat, chat], tokenize=False, add_generation_prompt=True),
+        lambda t: t.apply_chat_template(chat, return_dict=False),
+    ]
+    assert [use(ours) for use in uses] == [use(theirs) for use in uses]
+    with pytest.raises(ValidationError, match=r"return_tensors.*pip install transformers"):
+        ours("Hello", return_tensors="pt")
+
+
+def test_the_public_tokenizer_is_transformers_own_where_installed(tmp_path, oracle, monkeypatch):
+    vocabularies.opt(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert type(public_tokenizer(tokenizer)) is type(oracle(tmp_path))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert isinstance(public_tokenizer(tokenizer), BasicTokenizer)
