@@ -1,3 +1,4 @@
+import inspect
 import math
 import pickle
 
@@ -59,6 +60,10 @@ def test_a_bad_value_is_refused_in_a_line_that_names_the_field(name):
 def test_slips_get_a_remedy(fields, message):
     with pytest.raises(ValidationError, match=message):
         SamplingParams(**fields)
+
+
+def test_the_signature_lists_the_fields():
+    assert inspect.signature(SamplingParams).parameters["max_tokens"].default == 16
 
 
 def test_a_misspelt_assignment_fails():

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenmill import checks
 from tokenmill.errors import ValidationError
+
+_Class = TypeVar("_Class", bound=type[Any])
 
 MAX_CHOICES = 16384
 MAX_PHRASES = 1024  # in `stop`, and in `bad_words`
@@ -47,6 +50,25 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2
 
 
+def _correcting_misspellings(cls: _Class) -> _Class:
+    """Keeps the constructor's signature, by which some libraries choose the keywords that they pass on."""
+    initialise, known = cls.__init__, cls.__dataclass_fields__
+
+    @functools.wraps(initialise)
+    def checked(self: object, *values: Any, **keywords: Any) -> None:
+        for name in keywords:
+            if name in _TRANSFORMERS_NAMES:
+                remedy = _TRANSFORMERS_NAMES[name]
+                raise ValidationError(f"{name!r} is not a sampling parameter. {remedy}", parameter=name)
+            if name not in known:
+                raise checks.unknown_name(name, "a sampling parameter", known)
+        initialise(self, *values, **keywords)
+
+    cls.__init__ = checked
+    return cls
+
+
+@_correcting_misspellings
 @dataclass(slots=True)
 class SamplingParams:
     """See docs/python-api.md for each field. Fields may be assigned later: a request checks them again."""
@@ -91,15 +113,6 @@ class SamplingParams:
     length_penalty: float = field(default=1.0, repr=False)
     early_stopping: bool = field(default=False, repr=False)
     thinking_token_budget: int | None = field(default=None, repr=False)
-
-    def __new__(cls, *_: Any, **keywords: Any) -> SamplingParams:
-        for name in keywords:
-            if name not in cls.__dataclass_fields__:
-                remedy = _TRANSFORMERS_NAMES.get(name)
-                if remedy:
-                    raise ValidationError(f"{name!r} is not a sampling parameter. {remedy}", parameter=name)
-                raise checks.unknown_name(name, "a sampling parameter", cls.__dataclass_fields__)
-        return object.__new__(cls)
 
     def __post_init__(self) -> None:
         self._check_draw()
