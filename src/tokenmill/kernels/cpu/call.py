@@ -15,12 +15,16 @@ class Call(NamedTuple):
     rows: int
     fields: Fields
 
+    def values(self) -> list[Tensor | int | float | None]:
+        """One for each 8 bytes of the struct."""
+        return list(_flattened(self.fields))
+
     def tensors(self) -> list[Tensor]:
-        return [value for value in _flattened(self.fields) if isinstance(value, Tensor)]
+        return [value for value in self.values() if isinstance(value, Tensor)]
 
     def arguments(self) -> bytes:
         """Holds bare addresses: whoever runs it keeps the tensors alive."""
-        return b"".join(map(_encoded, _flattened(self.fields)))
+        return b"".join(map(_encoded, self.values()))
 
 
 def _flattened(fields: Fields) -> Iterator[Tensor | int | float | None]:

@@ -164,7 +164,9 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
         rows, vocab_size = logits.shape
         workspace = self._empty(self.threads, 2, _round_up(vocab_size, self.variant.lanes))
-        self._call("sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace)
+        self._call(
+            "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
+        )
 
     def _empty(self, *shape: int) -> Tensor:
         recording = recording_on(self._pool)

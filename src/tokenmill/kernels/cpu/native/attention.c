@@ -61,7 +61,7 @@ typedef struct {
 INLINE void multiply_tile(DType dtype, int rows, const float *x, const Terms *terms, int count, int64_t stride,
                           bool accumulate, float *out) {
     Pair sums[TILE_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++)
+    FOR_ROWS(r, rows)
         sums[r] = accumulate ? (Pair){load(out + r * ROW), load(out + r * ROW + LANES)} : (Pair){{0}, {0}};
     for (const Terms *part = terms; part < terms + count; part++) {
         const char *left = part->left, *right = part->right;
@@ -69,10 +69,10 @@ INLINE void multiply_tile(DType dtype, int rows, const float *x, const Terms *te
             prefetch(left, part->ahead);
             if (LANES >= PAGE) prefetch(right, part->ahead);
             const Pair pair = {load_as(dtype, left), load_as(dtype, right)};
-            UNROLLED for (int r = 0; r < rows; r++) add_products(&sums[r], x[r * ROW], pair);
+            FOR_ROWS(r, rows) add_products(&sums[r], x[r * ROW], pair);
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) {
+    FOR_ROWS(r, rows) {
         store(out + r * ROW, sums[r].left);
         store(out + r * ROW + LANES, sums[r].right);
     }
@@ -153,6 +153,13 @@ static Span span_at(const Cache *cache, const int32_t *blocks, int64_t kv_head, 
     return span;
 }
 
+// For an item's first span, which no earlier one has prefetched.
+INLINE void prefetch_keys(const Cache *cache, const Span *span) {
+    for (int page = 0; page < SPAN_PAGES; page++)
+        for (int64_t byte = 0; byte < PAGE * cache->head_size * size_of(cache->dtype); byte += CACHE_LINE)
+            prefetch(cache->keys + span->pages[page], byte);
+}
+
 // What some query from `first` to `end` sees. Both bounds grow with the token.
 static Range visible_to(const Scratch *scratch, int64_t first, int64_t end) {
     return (Range){scratch->softmax[first].visible.first, scratch->softmax[end - 1].visible.end};
@@ -163,6 +170,7 @@ static void attend_spans(const Attend *op, const int32_t *blocks, int64_t kv_hea
     const int64_t tiles = divide_up(count, TILE_ROWS);
     for (int64_t start = visible.first / SPAN * SPAN; start < visible.end; start += SPAN) {
         const Span span = span_at(&op->cache, blocks, kv_head, visible, start);
+        if (start <= visible.first) prefetch_keys(&op->cache, &span);
         for (int64_t tile = 0; tile < tiles; tile++) {
             const int64_t first = start_of_part(tile, tiles, count), end = start_of_part(tile + 1, tiles, count);
             const Range seen = visible_to(scratch, first, end);

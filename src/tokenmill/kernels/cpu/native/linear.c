@@ -8,10 +8,7 @@
 #include "panel.h"
 #include "tile.h"
 
-enum { GROUPS_PER_ITEM = 4 };
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
+enum { GROUPS_PER_ITEM = 4, BYTES_AHEAD = 2048 };
 
 // As many rows as the workspace holds.
 typedef struct {
@@ -25,10 +22,11 @@ typedef struct {
     char *x;
 } Group;
 
-// Weights that a tile prefetches while it works: from `start`, it moves on `step` bytes for each cache line it reads.
+// What a tile prefetches as it works: `offset` bytes into each panel from `panels`, moving on by `step` for each cache
+// line that it reads.
 typedef struct {
-    const char *start;
-    int64_t step;
+    const char *panels;
+    int64_t offset, step;
 } Lookahead;
 
 INLINE DType operand_dtype(DType matrix_dtype) { return has_dot_product(matrix_dtype) ? matrix_dtype : FLOAT32; }
@@ -63,7 +61,7 @@ INLINE void multiply_step(DType dtype, int rows, Pair *sums, const char *x, cons
 #if defined(USE_BF16_DOT)
     if (has_dot_product(dtype)) {
         const __m512bh left = (__m512bh)load(weights), right = (__m512bh)load(weights + sizeof(floats));
-        UNROLLED for (int r = 0; r < rows; r++) {
+        FOR_ROWS(r, rows) {
             int32_t two_inputs;
             memcpy(&two_inputs, x + r * LANES * size_of(dtype), sizeof two_inputs);
             const __m512bh spread = (__m512bh)(two_inputs + (ints){0});
@@ -80,7 +78,7 @@ INLINE void multiply_step(DType dtype, int rows, Pair *sums, const char *x, cons
     } else {
         pair = (Pair){load_as(dtype, weights), load_as(dtype, weights + LANES * size_of(dtype))};
     }
-    UNROLLED for (int r = 0; r < rows; r++) add_products(&sums[r], ((const float *)x)[r * LANES], pair);
+    FOR_ROWS(r, rows) add_products(&sums[r], ((const float *)x)[r * LANES], pair);
 }
 
 // A group times `panels` neighbouring panels, into out[panels][rows].
@@ -89,28 +87,29 @@ INLINE void multiply_tile(DType dtype, int rows, int panels, const char *x, cons
     const int inputs_per_step = has_dot_product(dtype) ? 2 : 1;
     const int x_size = size_of(operand_dtype(dtype)), input_bytes = PANEL * size_of(dtype);
     Pair sums[TILE_ROWS];
-    UNROLLED for (int i = 0; i < panels * rows; i++) sums[i] = (Pair){{0}, {0}};
-    intptr_t fetched = 0;
+    FOR_ROWS(i, panels * rows) sums[i] = (Pair){{0}, {0}};
     for (const char *end = weights + panel_bytes; weights < end; x += (rows - 1) * LANES * x_size) {
-        for (int input = 0; input < LANES; input += 4) {
-            UNROLLED for (int line = 0; line < 4 * input_bytes; line += CACHE_LINE, fetched += ahead.step)
-                UNROLLED for (int p = 0; p < panels; p++) prefetch(ahead.start, p * panel_bytes + fetched);
-            UNROLLED for (int i = 0; i < 4; i += inputs_per_step)
-                UNROLLED for (int p = 0; p < panels; p++)
-                    multiply_step(dtype, rows, sums + p * rows, x + i * x_size, weights + p * panel_bytes + i * input_bytes);
-            x += 4 * x_size;
-            weights += 4 * input_bytes;
+        // Past the end of its panel, each stream goes on in the panel that will take its place.
+        const char *wanted = ahead.panels + (ahead.offset < panel_bytes ? 0 : (panels - 1) * panel_bytes);
+        UNROLLED for (int line = 0; line < LANES * input_bytes; line += CACHE_LINE, ahead.offset += ahead.step)
+            for (int p = 0; p < panels; p++) prefetch(wanted, p * panel_bytes + ahead.offset);
+        PARTLY_UNROLLED for (int input = 0; input < LANES; input += inputs_per_step) {
+            UNROLLED for (int p = 0; p < STRIP; p++)
+                if (p < panels) multiply_step(dtype, rows, sums + p * rows, x, weights + p * panel_bytes);
+            x += inputs_per_step * x_size;
+            weights += inputs_per_step * input_bytes;
         }
     }
-    UNROLLED for (int i = 0; i < panels * rows; i++) out[i] = sums[i];
+    FOR_ROWS(i, panels * rows) out[i] = sums[i];
 }
 
 // A few rows take several panels at once: that keeps more sums in flight, and more streams coming from memory.
-INLINE void multiply_strip(DType dtype, int rows, const char *x, const char *strip, int64_t panel_bytes,
-                           Lookahead ahead, Pair *out) {
-    const int panels = rows * STRIP <= TILE_ROWS ? STRIP : rows * 2 <= TILE_ROWS ? 2 : 1;
-    _Pragma("GCC unroll 1") for (int p = 0; p < STRIP; p += panels, ahead.start += panels * panel_bytes)
-        multiply_tile(dtype, rows, panels, x, strip + p * panel_bytes, panel_bytes, ahead, out + p * rows);
+INLINE int panels_at_once(int64_t rows) { return rows * STRIP < TILE_ROWS ? STRIP : 1; }
+
+static __attribute__((noinline)) void multiply(DType dtype, Group group, const char *weights, int64_t panel_bytes,
+                                               Lookahead ahead, Pair *out) {
+    WITH_DTYPE(dtype, WITH_ROWS(group.rows, multiply_tile(DTYPE, ROWS, panels_at_once(ROWS), group.x, weights,
+                                                          panel_bytes, ahead, out)));
 }
 
 INLINE floats bias_at(const Matrix *matrix, int64_t output, int64_t count) {
@@ -140,9 +139,9 @@ static void finish_panel(const Linear *op, Group group, const Pair *sums, int64_
 }
 
 // A lone group is bound by memory, and prefetches just ahead of itself. Several share the fetching of the next strip.
-static Lookahead lookahead_of(const Block *block, int64_t group, const char *strip, int64_t panel_bytes) {
-    if (block->groups == 1) return (Lookahead){strip + (AHEAD > 0 ? AHEAD : AHEAD < 0 ? STRIP * panel_bytes : 0), AHEAD ? CACHE_LINE : 0};
-    return (Lookahead){strip + STRIP * panel_bytes + panel_bytes * group / block->groups,
+static Lookahead lookahead_of(const Block *block, int64_t group, const char *weights, int64_t panel_bytes) {
+    if (block->groups == 1) return (Lookahead){weights, BYTES_AHEAD / panels_at_once(block->rows), CACHE_LINE};
+    return (Lookahead){weights + STRIP * panel_bytes, panel_bytes * group / block->groups,
                        divide_up(CACHE_LINE, block->groups)};
 }
 
@@ -152,13 +151,15 @@ static void multiply_item(const void *context, int64_t item, Thread thread) {
     const Matrix *matrix = &block->op->matrix;
     const int64_t first_panel = item / block->items_per_strip * STRIP, bytes = panel_bytes(matrix);
     const int64_t first_group = item % block->items_per_strip * GROUPS_PER_ITEM;
-    const char *strip = matrix->data + first_panel * bytes;
     for (int64_t index = first_group; index < min(first_group + GROUPS_PER_ITEM, block->groups); index++) {
         const Group group = group_of(block, index);
-        const Lookahead ahead = lookahead_of(block, index, strip, bytes);
-        Pair sums[STRIP * TILE_ROWS];
-        WITH_DTYPE(matrix->dtype, WITH_ROWS(group.rows, multiply_strip(DTYPE, ROWS, group.x, strip, bytes, ahead, sums)));
-        for (int p = 0; p < STRIP; p++) finish_panel(block->op, group, sums + p * group.rows, first_panel + p);
+        const int panels = panels_at_once(group.rows);
+        for (int64_t panel = first_panel; panel < first_panel + STRIP; panel += panels) {
+            const char *weights = matrix->data + panel * bytes;
+            Pair sums[TILE_ROWS];
+            multiply(matrix->dtype, group, weights, bytes, lookahead_of(block, index, weights, bytes), sums);
+            for (int p = 0; p < panels; p++) finish_panel(block->op, group, sums + p * group.rows, panel + p);
+        }
     }
 }
 

@@ -16,8 +16,11 @@ INLINE void pack_column(DType from, DType to, const Pack *op, int64_t panel, int
     const char *row = op->weight + max(output, 0) * op->output_stride * size_of(from);
     char *data = op->matrix.data + panel * panel_bytes(&op->matrix);
     for (int64_t input = first; input < end; input += LANES) {
+        const char *source = row + input * stride * size_of(from);
+        const int64_t count = output < 0 ? 0 : inputs - input;
         char numbers[sizeof(floats)];
-        store_as(to, numbers, gather(from, row + input * stride * size_of(from), stride, output < 0 ? 0 : inputs - input));
+        if (from == to && stride == 1 && count >= LANES) memcpy(numbers, source, LANES * size_of(to));
+        else store_as(to, numbers, gather(from, source, stride, count));
         char *place = data + place_in_panel(to, input, column) * size_of(to);
         UNROLLED for (int i = 0; i < LANES; i++)
             memcpy(place + place_in_panel(to, i, 0) * size_of(to), numbers + i * size_of(to), size_of(to));

@@ -7,8 +7,6 @@
 
 enum { NO_TOKEN = -1 };
 
-typedef double doubles __attribute__((vector_size(8 * LANES)));
-
 typedef struct {
     float *scaled;   // (logit - top) / temperature, padded with -inf
     float *weights;  // their exponentials
@@ -87,13 +85,17 @@ static int32_t count_from(const Row *row, float floor) {
     return count;
 }
 
+// In runs, since one long float32 sum would lose the small weights of a large vocabulary.
 static double weight_from(const Row *row, float floor) {
-    doubles sums = {0};
-    for (int32_t i = 0; i < row->size; i += LANES)
-        sums += __builtin_convertvector(where(load(row->scaled + i) >= floor, load(row->weights + i), splat(0)), doubles);
-    double sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum;
+    enum { RUN = 32 * LANES };
+    double total = 0;
+    for (int32_t first = 0; first < row->size; first += RUN) {
+        floats sums = {0};
+        for (int32_t i = first; i < min(first + RUN, row->size); i += LANES)
+            sums += where(load(row->scaled + i) >= floor, load(row->weights + i), splat(0));
+        total += sum_of_lanes(sums);
+    }
+    return total;
 }
 
 // A floor that keeps the k likeliest tokens and their equals. It bisects the bits of a float, which order its size.

@@ -15,6 +15,12 @@ INLINE void add_products(Pair *sums, float x, Pair weights) {
     sums->right = multiply_add(splat(x), weights.right, sums->right);
 }
 
+// For a tile's innermost loop. Unrolled in full, it makes gcc move the sums between registers and spill some.
+#define PARTLY_UNROLLED _Pragma("GCC unroll 4")
+
+// A loop whose bound is constant even before inlining, which clang needs to keep an array of sums in registers.
+#define FOR_ROWS(r, rows) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < (rows))
+
 // Runs the statement with ROWS as a constant, from 1 to TILE_ROWS.
 #define WITH_ROWS(rows, ...) \
     switch (rows) { \

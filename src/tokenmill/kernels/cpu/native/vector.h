@@ -17,7 +17,11 @@
 
 // For functions that must be specialised for their constant arguments, or keep their vectors in registers.
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));  // also masks: all ones or all zeros in each lane
@@ -68,7 +72,15 @@ INLINE void store_first(float *to, floats v, int64_t count) {
 INLINE floats where(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 
 // Gives b where either is NaN.
-INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
+INLINE floats larger(floats a, floats b) {
+#if defined(USE_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(USE_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return where(a > b, a, b);
+#endif
+}
 
 // a * b + c, rounded once where the processor can.
 INLINE floats multiply_add(floats a, floats b, floats c) {

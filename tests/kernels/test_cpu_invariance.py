@@ -1,0 +1,71 @@
+"""A token's result is the same, bit for bit, whatever shares its step and however many threads run it."""
+
+import random
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+
+from tests.kernels.batches import make_batch
+from tokenmill.kernels.cpu import CpuKernels
+from tokenmill.kernels.cpu.kernels import DTYPES, ROWS_AT_ONCE
+from tokenmill.kernels.cpu.library import runnable_variants
+from tokenmill.kernels.operands import AttentionSpec, Norm
+
+
+@pytest.fixture(params=[(variant, dtype) for variant in runnable_variants() for dtype in DTYPES], ids=str)
+def cpu_kernels(request):
+    """Makes kernels with a given number of threads."""
+    variant, dtype = request.param
+    torch.manual_seed(0)
+    return partial(CpuKernels, dtype, variant=variant)
+
+
+def same_bits(a, b):
+    return bool(a.isfinite().all()) and torch.equal(a.view(torch.int32), b.view(torch.int32))
+
+
+@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu", False)])
+def test_linear_ignores_the_other_rows(cpu_kernels, activation, gated):
+    outputs, inputs, rows = 150, 101, ROWS_AT_ONCE + 9
+    weight, bias = torch.randn(outputs, inputs) / 10, torch.randn(outputs)
+    norm = Norm(torch.randn(inputs), 1e-5, torch.randn(inputs), centered=True)
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs // 2 if gated else outputs)
+
+    def in_pieces(kernels, cuts):
+        matrix, out = kernels.pack(weight, bias, gated=gated), residual.clone()
+        for first, end in pairwise(cuts):
+            kernels.linear(x[first:end], matrix, norm=norm, activation=activation, residual=out[first:end])
+        return out
+
+    every_height = [height * (height + 1) // 2 for height in range(15)]
+    assert same_bits(in_pieces(cpu_kernels(1), [0, rows]), in_pieces(cpu_kernels(3), [*every_height, rows]))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"), [(6, 2, 32, None), (1, 1, 18, None), (7, 1, 16, 21), (2, 2, 8, 70)]
+)
+def test_attention_ignores_chunks_blocks_and_neighbours(cpu_kernels, heads, kv_heads, size, window):
+    length = 150
+    angles, norm = torch.randn(length, 3), Norm(torch.randn(size), 1e-6)
+    rotary = torch.cat([angles.cos(), angles.sin()], 1)
+    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, norm, norm, window)
+    qkv = torch.randn(length, (heads + 2 * kv_heads) * size)
+
+    def in_chunks(kernels, cuts, block_size, neighbour):
+        """Each step also has `neighbour` new tokens of another sequence, ahead of ours."""
+        count = -(-length // block_size)
+        blocks = random.Random(0).sample(range(2 * count), 2 * count)
+        cache = kernels.allocate_cache(spec, 2 * count, block_size)
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+        results = []
+        for step, (first, end) in enumerate(pairwise(cuts)):
+            runs = [range(step * neighbour, (step + 1) * neighbour), range(first, end)]
+            batch = make_batch(runs, [blocks[:count], blocks[count:]], block_size, "cpu")
+            rows = torch.cat([torch.randn(neighbour, qkv.shape[1]), qkv[first:end]])
+            results.append(kernels.attend(rows, spec, cache, batch)[neighbour:])
+        return torch.cat(results)
+
+    whole = in_chunks(cpu_kernels(1), [0, length], 16, 0)
+    assert same_bits(whole, in_chunks(cpu_kernels(3), [0, 1, 2, 15, 63, 64, 65, 70, 131, 132, 149, length], 48, 5))

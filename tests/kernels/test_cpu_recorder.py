@@ -1,0 +1,122 @@
+"""A replayed step gives what the same operations give when run at once."""
+
+import gc
+import threading
+
+import pytest
+import torch
+
+from tests.kernels.batches import ints, make_batch
+from tokenmill.kernels.cpu import CpuKernels
+from tokenmill.kernels.cpu.library import runnable_variants
+from tokenmill.kernels.operands import AttentionSpec, Norm
+
+pytestmark = pytest.mark.skipif(not runnable_variants(), reason="the C kernels were not built")
+
+SIZE, VOCAB = 24, 50
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    return CpuKernels(torch.bfloat16, 2)
+
+
+class TinyModel:
+    def __init__(self, kernels, layers=3):
+        self.kernels = kernels
+        self.spec = AttentionSpec(2, 1, SIZE // 2, 0.3)
+        self.norm = Norm(torch.ones(SIZE), 1e-5)
+        self.table, self.qkv, self.out = (kernels.pack(torch.randn(n, SIZE) / 5) for n in (VOCAB, 2 * SIZE, SIZE))
+        self.caches = [kernels.allocate_cache(self.spec, 2, 16) for _ in range(layers)]
+        self.addresses = set()  # of intermediate results
+
+    def __call__(self, batch):
+        x = self.kernels.embed(self.table, batch.token_ids)
+        for cache in self.caches:
+            qkv = self.kernels.linear(x, self.qkv, norm=self.norm)
+            attended = self.kernels.attend(qkv, self.spec, cache, batch)
+            self.kernels.linear(attended, self.out, residual=x)
+            self.addresses |= {qkv.data_ptr(), attended.data_ptr()}
+        return x
+
+
+def prompts(lengths, rows):
+    """Two sequences of random tokens, in tensors whose sizes depend on `rows` alone."""
+    batch = make_batch(list(map(range, lengths)), [[0], [1]], 16, "cpu", padding=rows - sum(lengths))
+    batch.token_ids.random_(VOCAB)
+    return batch
+
+
+def test_a_replay_reads_new_contents_without_python(kernels):
+    model, recorder, static, calls = TinyModel(kernels), kernels.recorder(), prompts([8, 8], 16), []
+
+    def part():
+        calls.append(1)
+        return model(static)
+
+    for lengths in ([8, 8], [1, 9], [5, 0], [13, 3]):
+        batch, rows = prompts(lengths, 16), sum(lengths)
+        for name in ("token_ids", "positions", "slots", "query_starts", "context_lengths"):
+            tensor = getattr(static, name)
+            tensor.copy_(getattr(batch, name)[: len(tensor)])
+        assert torch.equal(recorder.run("step", rows, part)[:rows], model(batch)[:rows])
+    assert len(calls) == 1
+
+
+def test_padding_is_not_computed(kernels):
+    recorder, x = kernels.recorder(), torch.zeros(8, 4)
+    assert [recorder.padded(rows) for rows in (1, 2, 3, 8, 9)] == [1, 2, 4, 8, 16]
+    for rows in (5, 2):
+        recorder.run("add", rows, lambda: kernels.add(x, torch.ones(8, 4)))
+    assert x[:, 0].tolist() == [2, 2, 1, 1, 1, 0, 0, 0]
+
+
+def test_layers_and_keys_share_a_few_buffers(kernels):
+    model, recorder = TinyModel(kernels, layers=20), kernels.recorder()
+    for rows in (16, 8, 4):
+        recorder.run(rows, rows, lambda rows=rows: model(prompts([rows, 0], rows)))
+    assert len(model.addresses) <= 8
+
+
+def test_a_buffer_is_not_lent_while_a_view_of_it_lives(kernels):
+    table, ids = kernels.pack(torch.eye(4)), ints([0, 1, 2, 3])
+
+    def part():
+        view = kernels.embed(table, ids)[2:]
+        return kernels.add(kernels.embed(table, ints([0, 0, 0, 0]))[:2], view)
+
+    assert kernels.recorder().run("views", 4, part).tolist() == [[1, 0, 1, 0], [1, 0, 0, 1]]
+
+
+def test_a_recording_keeps_its_operands_alive(kernels):
+    recorder = kernels.recorder()
+    first = recorder.run("step", 4, lambda: TinyModel(kernels)(prompts([3, 1], 4))).clone()
+    gc.collect()
+    _litter = [torch.full((size,), -1, dtype=torch.int32) for size in range(1, 50) for _ in range(20)]
+    assert torch.equal(recorder.run("step", 4, pytest.fail), first)
+
+
+def test_an_interrupted_recording_leaves_nothing_behind(kernels):
+    recorder, x, one = kernels.recorder(), torch.zeros(1, 1), torch.ones(1, 1)
+
+    def interrupted():
+        kernels.add(x, one)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        recorder.run("add", 1, interrupted)
+    assert kernels.add(x, one).item() == 1
+    assert recorder.run("add", 1, lambda: kernels.add(x, one)).item() == 2
+
+
+def test_only_the_recording_thread_and_kernels_are_recorded(kernels):
+    other, x, one = CpuKernels(torch.float32, 1), torch.zeros(1, 1), torch.ones(1, 1)
+
+    def part():
+        thread = threading.Thread(target=kernels.add, args=(x, one))
+        thread.start(), thread.join()
+        return other.add(x, one)
+
+    recorder = kernels.recorder()
+    assert [recorder.run("nothing", 1, part).item() for _ in range(2)] == [2, 2]
