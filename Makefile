@@ -32,6 +32,10 @@ format: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python tools/engine_arguments_page.py > docs/engine-arguments.md
 
+# The C kernels for Arm, emulated. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+test-neon: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/kernels/neon/under_qemu.py $(PYTEST_ARGS)
+
 # The lower bound of every dependency, on the oldest Python.
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest $(PYTEST_ARGS)

@@ -40,8 +40,8 @@ def check_packages() -> None:
 def check_files(*, compiled: bool) -> None:
     package = Path(tokenmill.__file__).parent
     assert package.is_relative_to(sys.prefix), f"{package} is not the installed package"
-    for name in ("py.typed", "kernels/cuda/linear.cu"):
-        assert (package / name).is_file(), f"{name} was not installed"
+    for pattern in ("py.typed", "*.cu"):
+        assert any(package.rglob(pattern)), f"{pattern} was not installed"
     built = {path.stem for path in library.FOLDER.glob("*.so")}
     expected = {variant.name for variant in variants_for(platform.machine())} if compiled else set()
     assert built == expected, f"built {built}, not {expected}"

@@ -18,13 +18,19 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def progress_bar(*, total: int | None, description: str, unit: str, enabled: bool = True) -> "tqdm[Any]":
-    """A widget in a notebook that has ipywidgets, and a line of text elsewhere."""
+def prepare_progress_bars() -> None:
+    """Import tqdm without its warning in a notebook that lacks ipywidgets. Call it before any library that has bars."""
     from tqdm import TqdmWarning
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TqdmWarning)  # the advice to install ipywidgets
-        from tqdm.auto import tqdm
+        warnings.simplefilter("ignore", TqdmWarning)
+        import tqdm.auto  # noqa: F401
+
+
+def progress_bar(*, total: int | None, description: str, unit: str, enabled: bool = True) -> "tqdm[Any]":
+    """A widget in a notebook that has ipywidgets, and a line of text elsewhere."""
+    prepare_progress_bars()
+    from tqdm.auto import tqdm
 
     # A log file keeps every redraw, so it gets few.
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

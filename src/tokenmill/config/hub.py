@@ -17,7 +17,7 @@ from huggingface_hub import constants
 
 from tokenmill.config.json_file import read_json
 from tokenmill.errors import ModelError
-from tokenmill.logs import logger
+from tokenmill.logs import logger, prepare_progress_bars
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_TIMEOUT_SECONDS = 10
@@ -49,6 +49,7 @@ class Repository:
 
     def open(self) -> "tuple[Snapshot, frozenset[str] | None]":
         """The cached commit, else the Hub's, and its files. None: the Hub cannot say, so those on disk must do."""
+        prepare_progress_bars()
         cached = self.cached_snapshot()
         if cached is None:
             return self._ask_hub(self.revision)
