@@ -30,6 +30,19 @@ def pending_token(draw: int) -> int:
     return -1 - draw
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What every plan stays within."""
+
+    max_model_len: int  # the blocks hold at least one sequence this long, so the first in line can always go on
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int
+    block_size: int
+    prefix_caching: bool = True
+    chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
+
+
 @dataclass(frozen=True, slots=True)
 class LogitEdits:
     """Changes to a row of logits before the draw, in their order of application."""

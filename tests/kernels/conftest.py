@@ -7,17 +7,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.kernels.cards import OLDER_CARDS
 from tokenmill.kernels.cpu.library import runnable_variants
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-# An older card's choice of kernels and tiles, forced on whatever card is here.
-OLDER_CARDS = {
-    "l4": {"capability": 89, "multiprocessors": 58, "shared_bytes": 101_376},
-    "t4": {"capability": 75, "multiprocessors": 40, "shared_bytes": 65_536},
-}
 
 
 def _paths():
@@ -43,17 +39,13 @@ def _make(path, dtype):
     device = torch.device("cuda", 0)
     card = Card.of(device)
     if path in OLDER_CARDS:
-        card = older_card(card, path)
+        card = replace(card, **OLDER_CARDS[path])
     if not (card.recent_stack and card.multiplies_on_tensor_cores(dtype)):
         return TritonKernels(device, dtype, card)
 
     from tokenmill.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype, card)
-
-
-def older_card(card, name):
-    return replace(card, **OLDER_CARDS[name])
 
 
 @pytest.fixture(scope="module", params=_paths(), ids=lambda path: f"{path[0]}-{str(path[1])[6:]}")

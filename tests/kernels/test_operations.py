@@ -25,6 +25,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+def is_interpreted(kernels):
+    return kernels.device.type == "cpu" and "Triton" in kernels.description
+
+
+def skip_in_interpreter(kernels, *, unless=False):
+    if is_interpreted(kernels) and not unless:
+        pytest.skip("Triton's interpreter is too slow for every case; a GPU runs this one")
+
+
 def normal(kernels, *shape, scale=1.0, mean=0.0):
     """float32 numbers that the kernels' dtype holds exactly."""
     return (torch.randn(shape) * scale + mean).to(kernels.dtype).float()
@@ -126,6 +135,7 @@ ATTENTION_CASES = {
     "encoder": {"heads": 2, "kv_heads": 2, "size": 32, "causal": False},
     "encoder_window": {"heads": 2, "kv_heads": 1, "size": 32, "causal": False, "window": 20},
 }
+INTERPRETED_CASES = ["qwen3", "phi", "seven_to_one", "encoder", "encoder_window"]
 
 
 class Both:
@@ -169,6 +179,8 @@ class Both:
 
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_attention_through_prefill_and_decode(kernels, case):
+    # The interpreter takes float16 through the tensor cores' tilings, and float32 through the others.
+    skip_in_interpreter(kernels, unless=case in (INTERPRETED_CASES if kernels.dtype == torch.float16 else ["window"]))
     layer = Both(kernels, [140, 70, 40], **ATTENTION_CASES[case])
     layer.check_step({0: range(131), 1: range(1), 2: range(16)})
     layer.check_step({0: range(131, 132), 2: range(16, 17), 1: range(1, 64)}, num_decoding=2, padding=3)
@@ -177,15 +189,25 @@ def test_attention_through_prefill_and_decode(kernels, case):
 
 
 def test_a_new_prompt_reads_keys_that_the_same_step_stores(kernels):
+    skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16)
     layer = Both(kernels, [48, 48, 48, 48], **ATTENTION_CASES["qwen3"])
     layer.tables[1][:2], layer.tables[3][:1] = layer.tables[0][:2], layer.tables[2][:1]
     layer.check_step({0: range(31)})
     layer.check_step({0: range(31, 32), 1: range(32, 33), 3: range(16, 21), 2: range(20)}, num_decoding=1)
 
 
+def test_a_token_that_is_nan_spoils_only_those_after_it(kernels):
+    layer = Both(kernels, [40], heads=2, kv_heads=1, size=32)
+    qkv = normal(kernels, 40, 4 * 32)
+    qkv[20, -1] = torch.nan
+    batch = make_batch([range(40)], layer.tables, 16, kernels.device)
+    out = kernels.attend(moved(kernels, qkv), layer.spec, layer.cache, batch)
+    assert out.isnan().any(1).tolist() == [False] * 20 + [True] * 20
+
+
 def test_attention_over_a_long_context_and_many_sequences(kernels):
-    is_interpreted = kernels.device.type == "cpu" and "Triton" in kernels.description
-    longest, count = (600, 12) if is_interpreted else (5000, 300)
+    skip_in_interpreter(kernels)
+    longest, count = 5000, 300
     lengths = [longest] + [random.Random(index).randint(1, 24) for index in range(count)]
     layer = Both(kernels, [length + 2 for length in lengths], heads=2, kv_heads=1, size=64, rotated=64)
     layer.check_step(dict(enumerate(map(range, lengths))))
@@ -217,14 +239,12 @@ def drawn(kernels, logits, rows):
 
 @pytest.mark.parametrize(("vocab_size", "coarse"), [(331, False), (5003, False), (5003, True), (151_936, False)])
 def test_sampler_draws_the_references_tokens(kernels, vocab_size, coarse):
-    is_interpreted = kernels.device.type == "cpu" and "Triton" in kernels.description
-    if is_interpreted and (vocab_size > 10_000 or kernels.dtype != torch.float32):
-        pytest.skip("slow in the interpreter, and the sampler is float32 whatever the dtype")
+    skip_in_interpreter(kernels, unless=vocab_size == 5003 and kernels.dtype == torch.float32)
     rng = random.Random(0)
     words = ("seed_low", "seed_high")
     rows = [
         settings | {name: rng.randrange(-(2**31), 2**31) for name in words} | {"position": rng.randrange(9999)}
-        for settings in SETTINGS * (1 if is_interpreted or vocab_size > 10_000 else 8)
+        for settings in SETTINGS * (1 if is_interpreted(kernels) or vocab_size > 10_000 else 8)
     ]
     logits = torch.randn(len(rows), vocab_size) * 2
     if coarse:  # ties everywhere, both zeros, and most tokens banned

@@ -13,8 +13,8 @@ from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import AttentionSpec
 from tokenmill.logs import logger
+from tokenmill.plan import Limits
 from tokenmill.runner.scores import MAX_LOGITS
-from tokenmill.scheduler.scheduler import Limits
 
 GIB = 2**30
 SHARE_OF_FREE = 0.9  # what an engine takes at most, when it is not told

@@ -13,8 +13,8 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
 from tokenmill.models.loader import load_model
+from tokenmill.plan import Limits
 from tokenmill.runner.runner import Runner
-from tokenmill.scheduler.scheduler import Limits
 from tokenmill.weights.checkpoint import open_checkpoint
 
 

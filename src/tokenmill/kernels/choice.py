@@ -58,7 +58,7 @@ def choose_dtype(wanted: str, model: ModelConfig, device: torch.device) -> torch
     dtype: torch.dtype = getattr(torch, model.checkpoint_dtype if wanted == "auto" else wanted)
     if device.type != "cuda":
         return dtype
-    if torch.cuda.get_device_capability(device) >= (8, 0):
+    if _has_bfloat16(device):
         return torch.bfloat16 if wanted == "auto" and dtype == torch.float32 else dtype
     if wanted == "bfloat16":
         raise ValidationError(
@@ -66,6 +66,10 @@ def choose_dtype(wanted: str, model: ModelConfig, device: torch.device) -> torch
             parameter="dtype",
         )
     return torch.float16 if wanted == "auto" else dtype
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int) -> Kernels:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from tokenmill.kernels.operands import Batch, Draws
 from tokenmill.layers.rotary import Rotary
-from tokenmill.plan import Chunk
-from tokenmill.scheduler.scheduler import Limits
+from tokenmill.plan import Chunk, Limits
 
 ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 DRAW = struct.Struct("=fffiQi")  # one row of Draws, in the order of its fields

@@ -9,12 +9,11 @@ from torch import Tensor
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.interface import Kernels, Recorder
 from tokenmill.layers.decoder import Decoder
-from tokenmill.plan import Chunk, Plan, StepResult
+from tokenmill.plan import Chunk, Limits, Plan, StepResult
 from tokenmill.runner.edits import LogitEditor
 from tokenmill.runner.inputs import StepInputs
 from tokenmill.runner.scores import Scores
 from tokenmill.runner.transfer import Download
-from tokenmill.scheduler.scheduler import Limits
 
 
 @dataclass(frozen=True)

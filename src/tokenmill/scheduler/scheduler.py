@@ -2,23 +2,11 @@
 
 import heapq
 from bisect import insort
-from dataclasses import dataclass
 from itertools import count
 
-from tokenmill.plan import Chunk, Job, Plan, StepResult, Update
+from tokenmill.plan import Chunk, Job, Limits, Plan, StepResult, Update
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_model_len: int  # the blocks hold at least one sequence this long, so the first in line can always go on
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    num_blocks: int
-    block_size: int
-    prefix_caching: bool = True
-    chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
 
 
 class Scheduler:
@@ -152,7 +140,7 @@ class Scheduler:
             request.num_published = num_full
 
     def _release(self, request: Request, *, poisoned: bool = False) -> None:
-        if poisoned:  # NaN spreads backwards through a chunk, so even its early blocks may be unfit for others
+        if poisoned:  # whatever made its logits NaN must not be kept for others to find
             self.pool.withdraw(request.blocks)
         else:
             self._publish(request)

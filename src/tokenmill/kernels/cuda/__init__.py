@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.model import Activation
-from tokenmill.kernels.cuda.linear import MAX_TOKENS, linear
+from tokenmill.kernels.cuda.matmul import MAX_TOKENS, linear
 from tokenmill.kernels.operands import Matrix, Norm
 from tokenmill.kernels.triton import TritonKernels
 

@@ -1,7 +1,6 @@
 """Paged attention, one sequence at a time."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Norm
@@ -16,6 +15,8 @@ def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Te
     angles = None if spec.rotary is None else spec.rotary[batch.positions]
     queries = _prepared(queries, spec.query_norm, angles)
     keys = _prepared(keys, spec.key_norm, angles)
+    # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
+    keys, values = keys.where(values.isfinite(), torch.nan), values.where(values.isfinite(), 0.0)
 
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // cache.block_size, batch.slots[live] % cache.block_size
@@ -57,7 +58,6 @@ def _attend_run(
     keys, values = (part[where].float().transpose(0, 1) for part in (cache.keys, cache.values))
     distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
     visible = (distance < behind) & (-distance < ahead)
-    out = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=spec.scale, enable_gqa=True
-    )
-    return out[0].transpose(0, 1)
+    grouped = queries.unflatten(1, (spec.num_kv_heads, spec.group))
+    scores = torch.einsum("qhgc,hkc->hgqk", grouped * spec.scale, keys).where(visible, -torch.inf)
+    return torch.einsum("hgqk,hkc->qhgc", scores.softmax(-1), values).flatten(1, 2)

@@ -34,7 +34,7 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, sequenc
         return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
     if sequences * spec.num_kv_heads <= card.multiprocessors // 2:  # too few to fill the card: latency decides
         return Strategy(Tiling(ROWS, 64 if padded <= 128 else 32, 4, 3), 1, 64, preload=True)
-    return Strategy(Tiling(ROWS, 64 if padded <= 64 else 32, 2 if padded <= 128 else 4, 3), 4, 128, preload=False)
+    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 128, preload=False)
 
 
 @triton.jit

@@ -136,6 +136,9 @@ def _prepare_prefill(
         keys = QKV + (HEADS + head) * SIZE
         key = prepared_heads(keys, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
         value = tl.load(keys + KV_HEADS * SIZE + channel, live & (channel < SIZE))
+        # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
+        is_finite = tl.abs(value) < float("inf")
+        key, value = tl.where(is_finite, key, float("nan")), tl.where(is_finite, value, 0.0)
         at = cache_offset(slot // BLOCK, head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
         tl.store(KEYS + at, key, live & (channel < SIZE))
         tl.store(VALUES + at, value, live & (channel < SIZE))

@@ -16,15 +16,14 @@ from tokenmill.kernels.triton.attention.work import first_visible, load_item, pr
 from tokenmill.kernels.triton.card import Card
 
 
-def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype) -> Tiling:
+def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, block_size: int) -> Tiling:
     padded = heads.padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Tiling(32 if padded <= 64 else 16, 16, 4, 1)
     if padded > 128:
-        return Tiling(64, 32, 8, 3)
-    if card.shared_bytes < 160_000:
-        return Tiling(64, 64 if padded <= 64 else 32, 4, 3)
-    return Tiling(64, 64, 4, 5)
+        return Tiling(64, 32, 8, 3 if card.shared_bytes > 160_000 else 2)
+    # A tile that lies within one block is much the faster.
+    return Tiling(64, 64 if block_size % 64 == 0 and card.shared_bytes > 160_000 else 32, 4, 5)
 
 
 @triton.jit
@@ -87,7 +86,7 @@ def _prefill(
 
 def attend_prefilling(card: Card, queries: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> None:
     """Replaces the queries of the tokens that are not decoding with their results."""
-    tiling = choose_tiling(card, spec, queries.dtype)
+    tiling = choose_tiling(card, spec, queries.dtype, cache.block_size)
     key = ("prefill", tiling.rows, spec.group)
     if key not in batch.memo:
         batch.memo[key] = prefill_work(card, batch, rows=tiling.rows, group=spec.group)

@@ -7,7 +7,7 @@
 // The weights are the 16 x 16 operand of mma.m16n8k16 and the tokens its 8 columns, and the slices of the inputs
 // are summed in a fixed order: a token's result does not depend on its neighbours.
 //
-// linear.py defines:
+// matmul.py defines:
 //   OUTPUTS, INPUTS   the shape of W, row-major; INPUTS is a multiple of 8
 //   OCTETS            1 for up to 8 tokens, 2 for up to 16
 //   TILES             tiles of 16 weight rows to a block
@@ -96,7 +96,7 @@ __device__ inline int weight_row(int tile, int row) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-linear(const half_bits* x, const half_bits* weights, const half_bits* gains, const half_bits* biases, void* y,
+matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, const half_bits* biases, void* y,
        int tokens, float eps) {
   extern __shared__ __align__(16) float shared[];
   // In mma's layout a lane holds weight rows `g` and `g + 8`, and token `g`. Of every 32 inputs it takes the 8 from

@@ -1,4 +1,4 @@
-"""Chooses, compiles and launches the versions of linear.cu."""
+"""Chooses, compiles and launches the versions of matmul.cu."""
 
 import ctypes
 from functools import cache
@@ -54,19 +54,20 @@ def shared_bytes(version: Version, tiling: Tiling) -> int:
     return tiling.warps * tiling.depth * (16 * tiling.tiles + version.norm) * STEP * 2
 
 
-def compile_version(card: Card, version: Version) -> bytes:
+def compile_version(card: Card, version: Version, capability: int) -> bytes:
     macros = version._asdict() | choose_tiling(card, version)._asdict() | {"dependent": card.has_dependent_launch}
-    source = files(__package__).joinpath("linear.cu").read_text()
+    source = files(__package__).joinpath("matmul.cu").read_text()
     definitions = {name.upper(): int(value) if isinstance(value, bool) else value for name, value in macros.items()}
-    return nvrtc.compile_cubin(source, definitions, card.capability)
+    return nvrtc.compile_cubin(source, definitions, capability)
 
 
 @cache
 def _load(card: Card, device: torch.device, version: Version) -> nvrtc.Kernel:  # a kernel belongs to its device
     tiling = choose_tiling(card, version)
+    major, minor = torch.cuda.get_device_capability(device)  # the real one, even where tests pose as an older card
     return nvrtc.Kernel(
-        compile_version(card, version),
-        "linear",
+        compile_version(card, version, 10 * major + minor),
+        "matmul",
         ARGUMENT_TYPES,
         blocks=-(-version.outputs // (16 * tiling.tiles)),
         threads=32 * tiling.warps,

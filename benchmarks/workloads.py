@@ -1,0 +1,31 @@
+"""The requests that every engine is timed on: random token ids, decoded greedily with end-of-sequence ignored."""
+
+import random
+
+TOKEN_IDS = range(100, 30000)  # ordinary tokens in any common vocabulary
+
+
+def single(prompt_tokens, new_tokens, seed=0):
+    return [{"prompt_token_ids": random.Random(seed).choices(TOKEN_IDS, k=prompt_tokens), "max_tokens": new_tokens}]
+
+
+def batch(count, prompt_range, new_range):
+    rng = random.Random(0)
+    lengths = [(rng.randint(*prompt_range), rng.randint(*new_range)) for _ in range(count)]
+    return [{"prompt_token_ids": rng.choices(TOKEN_IDS, k=prompt), "max_tokens": new} for prompt, new in lengths]
+
+
+def warm_up(requests):
+    """The same prompt lengths with other tokens; a batch decodes an eighth as far."""
+    rng = random.Random(1)
+    return [
+        {
+            "prompt_token_ids": rng.choices(TOKEN_IDS, k=len(request["prompt_token_ids"])),
+            "max_tokens": request["max_tokens"] if len(requests) == 1 else max(2, request["max_tokens"] // 8),
+        }
+        for request in requests
+    ]
+
+
+def new_tokens(requests):
+    return sum(request["max_tokens"] for request in requests)

@@ -1,0 +1,27 @@
+"""Engines on each device that this machine has."""
+
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+from tokenmill import LLM
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def make_llm(device):
+    """A float32 engine that takes token ids, with a cache small enough for many to share a card."""
+
+    def make(folder, **options):
+        defaults = {"dtype": "float32", "skip_tokenizer_init": True, "device": device, "block_size": 16}
+        return LLM(str(folder), **defaults | {"max_num_seqs": 16} | options)
+
+    return make

@@ -1,0 +1,123 @@
+"""Logprobs against transformers', through the public API."""
+
+import pytest
+import torch
+
+from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.core.oracle import (
+    all_tokens,
+    errors_against,
+    load_oracle,
+    oracle_logits,
+    random_prompts,
+    reported_and_expected,
+)
+from tokenmill import LLM, SamplingParams
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+TRAINED = {"original_max_position_embeddings": 64, "factor": 4.0}
+VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+    "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", rope("linear", factor=2.0)),
+    "llama-llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
+    "llama-yarn": ("llama", rope("yarn", **TRAINED)),
+    "llama-yarn-tuned": (
+        "llama",
+        rope("yarn", beta_fast=8, beta_slow=2, truncate=False, attention_factor=1.3, **TRAINED),
+    ),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
+    "phi-qk-norm": ("phi", {"qk_layernorm": True, "num_key_value_heads": 1}),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}),
+    "opt-bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False, "tie_word_embeddings": False}),
+    "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100}),
+}
+GENERATED = SamplingParams(max_tokens=24, ignore_eos=True, seed=0, logprobs=3)
+SCORED = SamplingParams(max_tokens=24, ignore_eos=True, seed=1, logprobs=3, prompt_logprobs=2)
+
+
+def check_under_pressure(llm, oracle, prompts):
+    """Odd chunks, a cache too small for all at once, and then prompts that continue what it holds."""
+    outputs = llm.generate(prompts, [GENERATED, SCORED] * (len(prompts) // 2), use_tqdm=False)
+    assert llm._local._engine.scheduler.num_preemptions > 0
+    assert all(len(out.prompt_logprobs) == len(out.prompt_token_ids) for out in outputs[1::2])
+    longer = {"prompt_token_ids": [*all_tokens(outputs[-1]), 5, 6]}
+    repeats = llm.generate([longer] * 3, [GENERATED, GENERATED, SCORED], use_tqdm=False)
+    assert repeats[1].num_cached_tokens >= 32
+    assert errors_against(oracle, outputs + repeats).max() < 1e-3
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float32_matches_transformers(make_llm, tmp_path, variant):
+    family, settings = VARIANTS[variant]
+    folder = tiny_checkpoint(family, tmp_path, **settings)
+    llm = make_llm(folder, max_num_batched_tokens=23, num_gpu_blocks_override=11, async_scheduling=True)
+    check_under_pressure(llm, load_oracle(folder), random_prompts([1, 47, 16, 33, 90, 30]))
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gpt2"])
+def test_float32_matches_transformers_on_real_weights(request, name):
+    model = request.getfixturevalue(name)
+    llm = LLM(model, dtype="float32", device="cpu", max_num_batched_tokens=23, num_gpu_blocks_override=7)
+    text = "The mill stood at the bend of the river, and every morning its wheel began to turn before the village woke."
+    check_under_pressure(llm, load_oracle(model), ["Hello", text, "def add(a, b):", text[::-1][:40]])
+
+
+def test_dynamic_scaling_follows_transformers_past_the_trained_length(make_llm, tmp_path):
+    folder = tiny_checkpoint("llama", tmp_path, max_position_embeddings=40, **rope("dynamic", factor=4.0))
+    llm = make_llm(folder, max_num_batched_tokens=23, num_gpu_blocks_override=12)
+    (longest,) = random_prompts([90])
+    prompts = [{"prompt_token_ids": longest["prompt_token_ids"][:length]} for length in (33, 90, 70, 70)]
+    outputs = llm.generate(prompts, [SCORED, SCORED, GENERATED, GENERATED], use_tqdm=False)
+    for output in outputs:
+        # transformers' frequencies depend on the length at each call, so it too must go token by token.
+        oracle, cache, rows = load_oracle(folder), None, []
+        for token_ids in [output.prompt_token_ids, *([token] for token in output.outputs[0].token_ids)]:
+            with torch.no_grad():
+                result = oracle(torch.tensor([token_ids]), past_key_values=cache, use_cache=True)
+            cache = result.past_key_values
+            rows.append(result.logits[0].log_softmax(-1))
+        reported, expected = reported_and_expected(output, torch.cat(rows))
+        assert (reported - expected).abs().max() < 1e-3
+
+
+def check_16_bits(llm, folder, dtype, device, prompts):
+    exact, rounded = load_oracle(folder), load_oracle(folder, getattr(torch, dtype), device)
+    params = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
+    ours, theirs = [], []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        truth, own = (oracle_logits(model, all_tokens(output)).log_softmax(-1) for model in (exact, rounded))
+        reported, expected = reported_and_expected(output, truth)
+        ours.append((reported - expected).abs())
+        theirs.append((reported_and_expected(output, own)[1] - expected).abs())
+    assert torch.cat(ours).mean() <= 1.5 * torch.cat(theirs).mean()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_16_bits_err_little_more_than_transformers(make_llm, device, tmp_path, family, dtype):
+    folder = tiny_checkpoint(family, tmp_path)
+    llm = make_llm(folder, dtype=dtype, max_num_batched_tokens=37)
+    check_16_bits(llm, folder, dtype, device, random_prompts([5, 60, 100]))
+
+
+def test_16_bits_on_real_weights(smollm2):
+    llm = LLM(smollm2, device="cpu")
+    check_16_bits(llm, smollm2, "bfloat16", "cpu", ["The mill stood at the bend of the river, and every morning"])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_replayed_steps_draw_what_transformers_would(make_llm, tmp_path, family):
+    """Logprobs take the head out of its recording, so this asks for none. The batch passes through many sizes."""
+    folder = tiny_checkpoint(family, tmp_path)
+    llm = make_llm(folder, dtype="bfloat16", max_num_seqs=40, max_num_batched_tokens=70)
+    prompts = random_prompts([1 + 7 * index % 50 for index in range(60)])
+    params = [SamplingParams(temperature=0, max_tokens=2 + index, ignore_eos=True) for index in range(60)]
+    oracle = load_oracle(folder)
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        logits = oracle_logits(oracle, all_tokens(output))[len(output.prompt_token_ids) - 1 : -1]
+        chosen = logits.gather(1, torch.tensor(output.outputs[0].token_ids)[:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.35  # a near tie in 16 bits; a wrong token would be off by about 4

@@ -1,0 +1,85 @@
+"""Compiles, with no GPU, every kernel that a card would launch: python -m tests.kernels.compile_for_card [CARD ...]
+
+It is a program of its own because a process has either Triton's compiler or its interpreter.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.cards import CARDS, KIB
+from tokenmill.kernels.cuda import matmul
+from tokenmill.kernels.operands import AttentionSpec, Norm
+from tokenmill.kernels.triton import TritonKernels
+from tokenmill.kernels.triton.card import Card
+
+
+class CompilingCard(Card):
+    def launch(self, kernel, grid, *args, **options):
+        tuning = {name: options.pop(name) for name in ("num_warps", "num_stages") if name in options}
+        values = dict(zip(kernel.arg_names, args, strict=False)) | options
+        signature, constants, hints = {}, {}, {}
+        for index, parameter in enumerate(kernel.params):
+            value = values[parameter.name]
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            else:
+                signature[parameter.name] = mangle_type(value)
+                if isinstance(value, torch.Tensor):
+                    hints[index,] = [["tt.divisibility", 16]]
+        source = ASTSource(kernel, signature, constants, hints)
+        shared = triton.compile(source, GPUTarget("cuda", self.capability, 32), tuning).metadata.shared
+        print(f"{self.name}: {kernel.__name__} {options.get('PADDED', '')} takes {shared} bytes of shared memory")
+        assert shared <= self.shared_bytes, f"{kernel.__name__} with {options} needs {shared} bytes"
+
+
+def compile_attention(kernels, size, group, *, few_sequences):
+    norm = Norm(torch.ones(size, dtype=kernels.dtype), 1e-5)
+    spec = AttentionSpec(8 * group, 8, size, 1.0, torch.zeros(8, size), norm, norm)
+    cache = kernels.allocate_cache(spec, 1, 64)
+    for runs in [[range(2)], [range(1)] * 64] if few_sequences else [[range(2)] * 64]:
+        batch = make_batch(runs, [[0]] * len(runs), 64, "cpu", num_decoding=len(runs) * (len(runs[0]) == 1))
+        qkv = torch.zeros(len(batch.slots), (8 * group + 16) * size, dtype=kernels.dtype)
+        for _layer in range(2):
+            kernels.attend(qkv, spec, cache, batch)
+
+
+def compile_small_kernels(kernels):
+    x, gain = torch.zeros(2, 4096, dtype=kernels.dtype), torch.ones(4096, dtype=kernels.dtype)
+    kernels.fill_pending(ints([0]), ints([0]))
+    kernels.take_rows(x, ints([0]), x)
+    kernels.normalize(x, Norm(gain, 1e-5, gain, centered=True))
+    kernels.activate(x, "gelu", gated=True)
+    kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
+
+
+def compile_cuda_linear(card):
+    for version in (
+        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False),
+        matmul.Version(1001, 14344, 1, False, False, False, "gelu", False, True, False),
+    ):
+        assert matmul.compile_version(card, version, card.capability)
+        assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes
+
+
+def main(name):
+    card = CompilingCard(name, **CARDS[name], recent_stack=True)
+    cpu, capability = torch.device("cpu"), card.capability
+    half = TritonKernels(cpu, torch.bfloat16 if capability >= 80 else torch.float16, card)
+    compile_small_kernels(half)
+    for size in (128, 256) if capability >= 80 else (64, 256):  # the largest head of each tiling
+        compile_attention(half, size, 4, few_sequences=capability >= 80)
+    if card.shared_bytes < 100 * KIB:  # float32 has one tiling for every card
+        compile_attention(TritonKernels(cpu, torch.float32, card), 256, 4, few_sequences=False)
+    if capability >= 80:
+        compile_cuda_linear(card)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CARDS:
+        main(name)
