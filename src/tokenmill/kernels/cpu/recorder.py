@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from tokenmill.kernels.cpu.call import Call
 from tokenmill.kernels.cpu.memory import Bytes, reserve
 from tokenmill.kernels.cpu.pool import Pool, Program
 from tokenmill.kernels.interface import Recorder
+
+Result = TypeVar("Result")
 
 
 class Recording:
@@ -61,21 +64,22 @@ class CpuRecorder(Recorder):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._buffers: list[Bytes] = []
-        self._recorded: dict[Hashable, tuple[Recording, Tensor]] = {}
+        self._recorded: dict[Hashable, tuple[Recording, Any]] = {}
 
     def padded(self, rows: int) -> int:
         """A power of two. A replay skips the padding, so it costs nothing."""
         return 1 << max(rows - 1, 0).bit_length()
 
-    def run(self, key: Hashable, rows: int, part: Callable[[], Tensor]) -> Tensor:
+    def run(self, key: Hashable, rows: int, part: Callable[[], Result]) -> Result:
         if key not in self._recorded:
             # The copy of the context is dropped however `part` ends, so an interrupt leaves nothing half set.
             self._recorded[key] = copy_context().run(self._record, part)
+        result: Result
         recording, result = self._recorded[key]
         self._pool.run(recording.program, rows)
         return result
 
-    def _record(self, part: Callable[[], Tensor]) -> tuple[Recording, Tensor]:
+    def _record(self, part: Callable[[], Result]) -> tuple[Recording, Result]:
         recording = Recording(self._pool, self._buffers)
         _in_progress.set(recording)
         return recording, part()

@@ -65,9 +65,10 @@ INLINE void multiply_tile(DType dtype, int rows, const float *x, const Terms *te
         sums[r] = accumulate ? (Pair){load(out + r * ROW), load(out + r * ROW + LANES)} : (Pair){{0}, {0}};
     for (const Terms *part = terms; part < terms + count; part++) {
         const char *left = part->left, *right = part->right;
-        for (const float *end = x + part->depth; x < end; x++, left += stride, right += stride) {
+        const float *end = x + part->depth;
+        PARTLY_UNROLLED for (; x < end; x++, left += stride, right += stride) {
             prefetch(left, part->ahead);
-            if (LANES >= PAGE) prefetch(right, part->ahead);
+            if (LANES >= PAGE) prefetch(right, part->ahead);  // narrower pairs lie side by side
             const Pair pair = {load_as(dtype, left), load_as(dtype, right)};
             FOR_ROWS(r, rows) add_products(&sums[r], x[r * ROW], pair);
         }
@@ -138,7 +139,10 @@ static void gather_values(const Cache *cache, const Span *span, Range keys, int 
     }
     for (int64_t channel = 0; channel < cache->head_size; channel += 2 * LANES) {
         multiply(cache->dtype, rows, weights + keys.first, slots, count, slot_bytes, true, outputs + channel);
-        for (int i = 0; i < count; i++) slots[i].left += 2 * LANES * size, slots[i].right += 2 * LANES * size;
+        for (int i = 0; i < count; i++) {
+            slots[i].left += 2 * LANES * size;
+            slots[i].right += 2 * LANES * size;
+        }
     }
 }
 
@@ -191,7 +195,8 @@ static void attend_item(const void *context, int64_t item, Thread thread) {
     Scratch *scratch = thread.scratch;
     const Run run = step->runs[item % step->num_runs];
     const int64_t kv_head = item / step->num_runs, head_size = op->cache.head_size;
-    const int64_t group = op->num_heads / op->cache.num_kv_heads, qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
+    const int64_t group = op->num_heads / op->cache.num_kv_heads;
+    const int64_t qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
     const int64_t count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);

@@ -92,7 +92,8 @@ INLINE floats gather(DType dtype, const char *from, int64_t stride, int64_t coun
     if (stride == 1 && count >= LANES) return load_as(dtype, from);
     const int64_t size = size_of(dtype);
     char numbers[sizeof(floats)] = {0};
-    for (int lane = 0; lane < min(count, LANES); lane++) memcpy(numbers + lane * size, from + lane * stride * size, size);
+    for (int lane = 0; lane < min(count, LANES); lane++)
+        memcpy(numbers + lane * size, from + lane * stride * size, size);
     return load_as(dtype, numbers);
 }
 
@@ -105,5 +106,6 @@ INLINE void scatter(DType dtype, char *to, int64_t stride, floats v, int64_t cou
     const int64_t size = size_of(dtype);
     char numbers[sizeof(floats)];
     store_as(dtype, numbers, v);
-    for (int lane = 0; lane < min(count, LANES); lane++) memcpy(to + lane * stride * size, numbers + lane * size, size);
+    for (int lane = 0; lane < min(count, LANES); lane++)
+        memcpy(to + lane * stride * size, numbers + lane * size, size);
 }

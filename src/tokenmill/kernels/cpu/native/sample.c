@@ -70,7 +70,10 @@ static int32_t race(const Row *row, float floor) {
         if (!any_lane(hopeful)) continue;
         for (int32_t lane = 0, id = first; lane < LANES; lane++, id++) {
             const float score = hopeful[lane] ? noisy_score(row, id, uniform[lane]) : -INFINITY;
-            if (score > best || (score == best && id < winner)) best = score, winner = id;
+            if (score > best || (score == best && id < winner)) {
+                best = score;
+                winner = id;
+            }
         }
         bound = margin * expf(-best);
     }

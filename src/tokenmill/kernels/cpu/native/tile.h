@@ -16,7 +16,7 @@ INLINE void add_products(Pair *sums, float x, Pair weights) {
 }
 
 // For a tile's innermost loop. Unrolled in full, it makes gcc move the sums between registers and spill some.
-#define PARTLY_UNROLLED _Pragma("GCC unroll 4")
+#define PARTLY_UNROLLED _Pragma("GCC unroll 2")
 
 // A loop whose bound is constant even before inlining, which clang needs to keep an array of sums in registers.
 #define FOR_ROWS(r, rows) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < (rows))
