@@ -106,7 +106,9 @@ class EngineArgs:
     enable_prefix_caching: bool = option(kinds.SWITCH, True, "Reuse the cache of prompts that begin alike.")
     enable_chunked_prefill: bool = option(kinds.SWITCH, True, "Spread a long prompt over several steps.")
     scheduling_policy: Literal["fcfs", "priority"] = option(
-        kinds.choice("fcfs", "priority"), "fcfs", "Serve in order of arrival, or the lowest priority value first."
+        kinds.choice("fcfs", "priority"),
+        "fcfs",
+        "Both serve the lowest priority value first, and requests of equal priority in order of arrival.",
     )
     async_scheduling: bool | None = option(
         kinds.SWITCH, None, "Plan the next step while this one runs. Unset: chosen for the device."
