@@ -51,16 +51,20 @@ def prompts(lengths, rows):
 def test_a_replay_reads_new_contents_without_python(kernels):
     model, recorder, static, calls = TinyModel(kernels), kernels.recorder(), prompts([8, 8], 16), []
 
+    out = torch.zeros(16, SIZE)
+
     def part():
         calls.append(1)
-        return model(static)
+        kernels.add(out, model(static))
 
     for lengths in ([8, 8], [1, 9], [5, 0], [13, 3]):
         batch, rows = prompts(lengths, 16), sum(lengths)
         for name in ("token_ids", "positions", "slots", "query_starts", "context_lengths"):
             tensor = getattr(static, name)
             tensor.copy_(getattr(batch, name)[: len(tensor)])
-        assert torch.equal(recorder.run("step", rows, part)[:rows], model(batch)[:rows])
+        out.zero_()
+        recorder.run("step", rows, part)
+        assert torch.equal(out[:rows], model(batch)[:rows])
     assert len(calls) == 1
 
 
@@ -81,20 +85,24 @@ def test_layers_and_keys_share_a_few_buffers(kernels):
 
 def test_a_buffer_is_not_lent_while_a_view_of_it_lives(kernels):
     table, ids = kernels.pack(torch.eye(4)), ints([0, 1, 2, 3])
+    out = torch.zeros(2, 4)
 
     def part():
         view = kernels.embed(table, ids)[2:]
-        return kernels.add(kernels.embed(table, ints([0, 0, 0, 0]))[:2], view)
+        kernels.add(out, kernels.add(kernels.embed(table, ints([0, 0, 0, 0]))[:2], view))
 
-    assert kernels.recorder().run("views", 4, part).tolist() == [[1, 0, 1, 0], [1, 0, 0, 1]]
+    kernels.recorder().run("views", 4, part)
+    assert out.tolist() == [[1, 0, 1, 0], [1, 0, 0, 1]]
 
 
 def test_a_recording_keeps_its_operands_alive(kernels):
-    recorder = kernels.recorder()
-    first = recorder.run("step", 4, lambda: TinyModel(kernels)(prompts([3, 1], 4))).clone()
+    recorder, out = kernels.recorder(), torch.zeros(4, SIZE)
+    recorder.run("step", 4, lambda: kernels.add(out, TinyModel(kernels)(prompts([3, 1], 4))))
+    first = out.clone()
     gc.collect()
     _litter = [torch.full((size,), -1, dtype=torch.int32) for size in range(1, 50) for _ in range(20)]
-    assert torch.equal(recorder.run("step", 4, pytest.fail), first)
+    recorder.run("step", 4, pytest.fail)
+    assert torch.equal(out, 2 * first)
 
 
 def test_an_interrupted_recording_leaves_nothing_behind(kernels):
@@ -107,7 +115,8 @@ def test_an_interrupted_recording_leaves_nothing_behind(kernels):
     with pytest.raises(KeyboardInterrupt):
         recorder.run("add", 1, interrupted)
     assert kernels.add(x, one).item() == 1
-    assert recorder.run("add", 1, lambda: kernels.add(x, one)).item() == 2
+    recorder.run("add", 1, lambda: kernels.add(x, one))
+    assert x.item() == 2
 
 
 def test_only_the_recording_thread_and_kernels_are_recorded(kernels):
@@ -116,7 +125,9 @@ def test_only_the_recording_thread_and_kernels_are_recorded(kernels):
     def part():
         thread = threading.Thread(target=kernels.add, args=(x, one))
         thread.start(), thread.join()
-        return other.add(x, one)
+        other.add(x, one)
 
     recorder = kernels.recorder()
-    assert [recorder.run("nothing", 1, part).item() for _ in range(2)] == [2, 2]
+    for _ in range(2):
+        recorder.run("nothing", 1, part)
+        assert x.item() == 2

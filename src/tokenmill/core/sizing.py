@@ -1,4 +1,4 @@
-"""How large the batch and the cache may be. It is worked out, not probed with a trial step, which would cost seconds."""
+"""How large the batch and the cache may be. It is worked out, since a trial step would cost seconds."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -116,8 +116,8 @@ def fit_cache(
     if capacity < wanted.max_model_len:
         if args.max_model_len:
             raise CapacityError(
-                f"max_model_len={args.max_model_len} does not fit in a cache of {capacity} tokens ({_size(cache_bytes)}); "
-                f"lower it, or {remedy}."
+                f"max_model_len={args.max_model_len} does not fit in a cache of {capacity} tokens "
+                f"({_size(cache_bytes)}); lower it, or {remedy}."
             )
         logger.warning(
             "The context is cut from the model's %d tokens to the %d that the cache holds; for more, %s.",

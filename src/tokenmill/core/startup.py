@@ -43,7 +43,9 @@ def start_runner(config: EngineConfig) -> tuple[Runner, Limits]:
 def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runner, Limits]:
     began, shape = time.perf_counter(), config.model
     budget = sizing.MemoryBudget(config.args, kernels.device)
-    rotary = shape.rotary and Rotary(shape.rotary, wanted.max_model_len, wanted.max_num_batched_tokens, kernels.device)
+    rotary = None
+    if shape.rotary is not None:
+        rotary = Rotary(shape.rotary, wanted.max_model_len, wanted.max_num_batched_tokens, kernels.device)
     with open_checkpoint(config, kernels.device) as checkpoint:
         model = load_model(shape, checkpoint, kernels, rotary)
     dtype_name = str(kernels.dtype).removeprefix("torch.")

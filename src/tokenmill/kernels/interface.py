@@ -18,13 +18,13 @@ class Recorder:
         """How many rows the tensors of a call must have, so that a few recordings serve every size."""
         return rows
 
-    def run(self, key: Hashable, rows: int, part: Callable[[], Tensor]) -> Tensor:
-        """The result of `part`, valid until this recorder runs again.
+    def run(self, key: Hashable, rows: int, part: Callable[[], object]) -> None:
+        """Does what `part` does, which must leave its results in tensors that were there before.
 
         Calls with one key must do the same kernel operations, and nothing else, on the same memory. Only the first
         `rows` rows of any tensor matter.
         """
-        return part()
+        part()
 
 
 class Kernels(ABC):

@@ -73,7 +73,7 @@ class Runner:
             return hidden
 
         scores = Scores(self._vocab_size)
-        if any([chunk.scored for chunk in chunks]):
+        if any(chunk.scored for chunk in chunks):
             scores.add_prompts(chunks, body(), self.model.logits)
         else:
             self._recorder.run(("body", tokens, has_prefill), num_tokens, body)
@@ -84,8 +84,8 @@ class Runner:
             self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self._drawn[: len(logits)])
 
         scores = Scores(self._vocab_size)
-        has_edits = any([chunk.history is not None for chunk in drawing])
-        has_logprobs = any([chunk.job.sampling.logprobs is not None for chunk in drawing])
+        has_edits = any(chunk.history is not None for chunk in drawing)
+        has_logprobs = any(chunk.job.sampling.logprobs is not None for chunk in drawing)
         if has_edits or has_logprobs:
             logits = self.model.logits(self._picked[: len(drawing)])
             edited = logits.clone() if has_edits and has_logprobs else logits  # logprobs are the model's own

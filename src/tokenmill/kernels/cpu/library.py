@@ -30,11 +30,17 @@ def choose_variant(name: str | None) -> tuple[Variant, ctypes.CDLL]:
     if not runnable:
         raise DeviceError("The C kernels were not built. Install gcc or clang, then reinstall tokenmill.")
     if name is None:
-        name = next(name for name in runnable if VARIANTS[name].switched_on)
+        name = next(name for name in runnable if _is_a_default(VARIANTS[name]))
     library = load(name) if name in runnable else None
     if library is None:
         raise DeviceError(f"The {name!r} kernels cannot run on this machine. Choose from {', '.join(runnable)}.")
     return VARIANTS[name], library
+
+
+def _is_a_default(variant: Variant) -> bool:
+    library = load(variant.name)
+    is_outrun = library and variant.slower_with and library.processor_has(variant.slower_with.encode())
+    return variant.switched_on and not is_outrun
 
 
 def load(name: str) -> ctypes.CDLL | None:

@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from tokenmill.kernels.cpu.call import Call
 from tokenmill.kernels.cpu.memory import Bytes, reserve
 from tokenmill.kernels.cpu.pool import Pool, Program
 from tokenmill.kernels.interface import Recorder
-
-Result = TypeVar("Result")
 
 
 class Recording:
@@ -64,22 +61,20 @@ class CpuRecorder(Recorder):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._buffers: list[Bytes] = []
-        self._recorded: dict[Hashable, tuple[Recording, Any]] = {}
+        self._recorded: dict[Hashable, Recording] = {}
 
     def padded(self, rows: int) -> int:
         """A power of two. A replay skips the padding, so it costs nothing."""
         return 1 << max(rows - 1, 0).bit_length()
 
-    def run(self, key: Hashable, rows: int, part: Callable[[], Result]) -> Result:
+    def run(self, key: Hashable, rows: int, part: Callable[[], object]) -> None:
         if key not in self._recorded:
             # The copy of the context is dropped however `part` ends, so an interrupt leaves nothing half set.
             self._recorded[key] = copy_context().run(self._record, part)
-        result: Result
-        recording, result = self._recorded[key]
-        self._pool.run(recording.program, rows)
-        return result
+        self._pool.run(self._recorded[key].program, rows)
 
-    def _record(self, part: Callable[[], Result]) -> tuple[Recording, Result]:
+    def _record(self, part: Callable[[], object]) -> Recording:
         recording = Recording(self._pool, self._buffers)
         _in_progress.set(recording)
-        return recording, part()
+        part()
+        return recording

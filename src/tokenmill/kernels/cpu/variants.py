@@ -19,6 +19,7 @@ class Variant(NamedTuple):
     architecture: str | None = None  # None is any
     features: tuple[str, ...] = ()  # as the compiler and native/processor.c name them
     macros: tuple[str, ...] = ()
+    slower_with: str | None = None  # a feature that marks processors on which the next variant is faster
 
     @property
     def flags(self) -> list[str]:
@@ -30,12 +31,14 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 _BF16 = (*_AVX512, "avx512bf16")
 
-# Best first.
+# Best first. On the Xeons that have AMX, vdpbf16ps gives only 0.6 of the speed of plain float32 multiply-adds.
 VARIANTS = {
     variant.name: variant
     for variant in (
-        Variant("avx512_bf16", "AVX-512 BF16", False, 16, 12, "x86_64", _BF16, ("USE_AVX512", "USE_BF16_DOT")),
-        Variant("avx512", "AVX-512", False, 16, 12, "x86_64", _AVX512, ("USE_AVX512",)),
+        Variant(
+            "avx512_bf16", "AVX-512 BF16", True, 16, 12, "x86_64", _BF16, ("USE_AVX512", "USE_BF16_DOT"), "amxtile"
+        ),
+        Variant("avx512", "AVX-512", True, 16, 12, "x86_64", _AVX512, ("USE_AVX512",)),
         Variant("avx2", "AVX2", True, 8, 6, "x86_64", _AVX2, ("USE_AVX2",)),
         Variant("neon", "NEON", True, 4, 8, "aarch64", (), ("USE_NEON",)),
         Variant("baseline", "baseline", True, 4, 4),

@@ -36,7 +36,7 @@ class CudaKernels(TritonKernels):
         return linear(self.card, x, matrix, x.new_empty(len(x), matrix.outputs, dtype=torch.float32), norm, None, False)
 
     def _leave_foldable(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
-        """Applies a norm that the matmul cannot. It takes x times the gain before the scale, which fp16 may not hold."""
+        """Applies a norm that the matmul cannot. That scales last, and fp16 may not hold x times the gain."""
         if norm is None or (self.dtype == torch.bfloat16 and not norm.centered and norm.bias is None):
             return x, norm
         return self.normalize(x, norm), None

@@ -11,7 +11,7 @@ QUERIES_AT_ONCE = 256  # bounds the [heads, queries, keys] scores of a long prom
 
 def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
     heads = qkv.view(len(qkv), -1, spec.head_size)
-    queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+    queries, keys, values = torch.split(heads, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
     angles = None if spec.rotary is None else spec.rotary[batch.positions]
     queries = _prepared(queries, spec.query_norm, angles)
     keys = _prepared(keys, spec.key_norm, angles)
@@ -58,6 +58,6 @@ def _attend_run(
     keys, values = (part[where].float().transpose(0, 1) for part in (cache.keys, cache.values))
     distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
     visible = (distance < behind) & (-distance < ahead)
-    grouped = queries.unflatten(1, (spec.num_kv_heads, spec.group))
+    grouped = queries.reshape(len(queries), spec.num_kv_heads, spec.group, spec.head_size)
     scores = torch.einsum("qhgc,hkc->hgqk", grouped * spec.scale, keys).where(visible, -torch.inf)
     return torch.einsum("hgqk,hkc->qhgc", scores.softmax(-1), values).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""Holds the Triton kernels against the reference at a model's own sizes, for cards that Triton no longer looks after."""
+"""Holds the Triton kernels against the reference at a model's own sizes, for cards that Triton has dropped."""
 
 from collections.abc import Iterator
 
@@ -46,7 +46,7 @@ def _results(kernels: Kernels, model: ModelConfig, block_size: int) -> Iterator[
     gated = kernels.pack(normal(64, size) * size**-0.5, gated=True)
     yield "the activation", kernels.linear(x, gated, activation=model.activation)
 
-    rotary = model.rotary and normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos()
+    rotary = normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos() if model.rotary else None
     spec = AttentionSpec(model.num_heads, model.num_kv_heads, model.head_size, model.head_size**-0.5, rotary)
     cache = kernels.allocate_cache(spec, CONTEXT // block_size + 1, block_size)
     qkv = normal(CONTEXT + 1, (model.num_heads + 2 * model.num_kv_heads) * model.head_size)

@@ -45,7 +45,7 @@ def _decode(
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """One part of one sequence, for up to ROWS query heads of one key head. A decoding sequence's index is its token's."""
+    """One part of one sequence, for up to ROWS query heads of one key head."""
     release_next(DEPENDENT)
     item = tl.program_id(1)
     sequence, part, parts, span = load_item(WORK, item)
@@ -71,7 +71,7 @@ def _decode(
         )
     await_inputs(DEPENDENT)
 
-    QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE
+    QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE  # a decoding sequence's index is its token's
     new_key = QKV + (HEADS + kv_head) * SIZE + tl.zeros((1, 1), tl.int32)
     value = tl.load(new_key + KV_HEADS * SIZE + channel, channel < SIZE, 0.0)
     queries = prepared_heads(

@@ -147,7 +147,7 @@ def _prepare_prefill(
 def prepare_prefill(
     card: Card, qkv: Tensor, queries: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
 ) -> None:
-    """For the tokens that are not decoding: writes their queries to `queries`, and their keys and values to the cache."""
+    """For the tokens that are not decoding: queries go to `queries`, and keys and values to the cache."""
     card.launch(
         _prepare_prefill,
         (len(qkv),),
