@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-neon test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-oldest
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
@@ -31,6 +31,10 @@ format: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python tools/engine_arguments_page.py > docs/engine-arguments.md
+
+# Compiles the GPU kernels for each card, with no GPU, and checks their shared memory.
+test-cards: $(VENV)/.installed-dev
+	printf '%s\n' t4 a100 l4 h100 rtx5090 | xargs -n 1 -P 2 $(BIN)/python -m tests.kernels.compile_for_card
 
 # The C kernels for Arm, emulated. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 test-neon: $(VENV)/.installed-dev
