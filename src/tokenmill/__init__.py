@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
     "RequestOutput",
@@ -19,6 +21,8 @@ __all__ = [
 # Each name is imported on first use, so that importing one room does not import the others.
 _HOMES = {
     "LLM": "api.llm",
+    "AsyncEngineArgs": "api.async_llm",
+    "AsyncLLMEngine": "api.async_llm",
     "CompletionOutput": "outputs",
     "EngineArgs": "config.options",
     "RequestOutput": "outputs",
@@ -28,6 +32,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tokenmill.api.async_llm import AsyncEngineArgs, AsyncLLMEngine
     from tokenmill.api.llm import LLM
     from tokenmill.api.prompts import TextPrompt, TokensPrompt
     from tokenmill.config.options import EngineArgs

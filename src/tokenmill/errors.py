@@ -23,3 +23,7 @@ class CapacityError(TokenmillError, ValueError):
 
 class DeviceError(TokenmillError, RuntimeError):
     """The device cannot be used."""
+
+
+class EngineDeadError(TokenmillError, RuntimeError):
+    """The engine's process has ended, has stopped making progress, or was shut down."""

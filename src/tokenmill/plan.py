@@ -110,6 +110,7 @@ class Plan:
     """One step. Decoding chunks come first. Draws are numbered in the order of the chunks that sample."""
 
     chunks: list[Chunk]
+    num_tokens: int
 
 
 class TokenScore(NamedTuple):
@@ -137,6 +138,18 @@ class Update(NamedTuple):
     token_ids: list[int]  # new since the last update; with "stop" the last is the stop token; empty with "error"
     finish_reason: FinishReason | None = None
     scores: list[TokenScore] | None = None  # one for each new token, if the job wants logprobs
-    # These two come with a job's first update only.
+    # These come with a job's first update only.
     prompt_scores: list[TokenScore] | None = None  # for each prompt token but the first
     num_cached_tokens: int = 0
+    scheduled_time: float | None = None  # when it first left the queue, as time.time() counts
+
+
+class Load(NamedTuple):
+    """The scheduler at one moment."""
+
+    num_running: int = 0  # jobs
+    num_waiting: int = 0
+    cache_usage: float = 0.0  # the share of blocks that jobs hold
+    # Since it started:
+    num_preemptions: int = 0
+    num_computed_tokens: int = 0  # by the steps recorded so far

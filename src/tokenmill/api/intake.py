@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 # The tokenizer works on a batch in parallel, but its results take tens of times the memory of the ids.
 _PROMPTS_PER_ENCODING = 256
+_MAX_CHARACTERS_PER_TOKEN = 128  # on average over a prompt; real text has about 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +31,18 @@ class Request:
     params: SamplingParams
     jobs: list[Job]
     arrival_time: float
+    trace_headers: Mapping[str, str] | None = None  # W3C trace context, from the client
 
 
 class Intake:
-    """Not safe for several threads: it numbers the requests."""
+    """Several threads may use it at once."""
 
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._generation = config.generation
         self._engine_seed = config.args.seed
-        self._num_requests = 0
+        self._request_numbers = itertools.count()
         self._job_ids = itertools.count()
 
         vocab_size = config.model.vocab_size
@@ -72,18 +74,33 @@ class Intake:
         for index, given in enumerate(prompts):
             with blaming("prompt", index, len(prompts)):
                 read.append(read_prompt(given))
+                if not (rules_of[id(params[index])].params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens):
+                    self._refuse_hopeless(read[-1])
 
-        requests = []
+        checked = []
         for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, tokenization.add_special_tokens)):
-            number, rules = self._num_requests + index, rules_of[id(params[index])]
+            rules = rules_of[id(params[index])]
             with blaming("prompt", index, len(prompts)):
                 keep_last = rules.params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
                 token_ids = self._fit(token_ids, keep_last)
                 priority = checks.integer("priority", priorities[index], -(2**63), 2**63 - 1)
+            checked.append((prompt, token_ids, rules, priority))
+
+        requests = []
+        for (prompt, token_ids, rules, priority), number in zip(checked, self._request_numbers, strict=False):
             jobs = self._jobs(number, token_ids, rules, priority, prompt.cache_salt)
             requests.append(Request(str(number), prompt.text, rules.params, jobs, arrival_time))
-        self._num_requests += len(requests)
         return requests
+
+    def _refuse_hopeless(self, prompt: Prompt) -> None:
+        """Tokenizing takes about a second for each megabyte, so text that is far too long is refused unread."""
+        most = _MAX_CHARACTERS_PER_TOKEN * self._max_model_len
+        if prompt.token_ids is None and len(prompt.text or "") > most:
+            raise ValidationError(
+                f"The prompt has {len(prompt.text or '')} characters, and the limit for a max_model_len of "
+                f"{self._max_model_len} is {most}. Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
+                parameter="prompt",
+            )
 
     def _with_token_ids(self, prompts: list[Prompt], add_special_tokens: bool) -> Iterator[tuple[Prompt, list[int]]]:
         for start in range(0, len(prompts), _PROMPTS_PER_ENCODING):

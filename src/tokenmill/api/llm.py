@@ -24,7 +24,7 @@ _UNSUPPORTED_METHODS = ("embed", "encode", "classify", "score", "reward", "beam_
 
 
 @dataclass(frozen=True)
-class _ModelView:
+class ModelView:
     model: str
     max_model_len: int
 
@@ -33,7 +33,7 @@ class _ModelView:
 class _EngineView:
     """The part of vLLM's `llm_engine` that scripts read."""
 
-    model_config: _ModelView
+    model_config: ModelView
 
 
 class LLM:
@@ -46,7 +46,7 @@ class LLM:
         self._local = LocalEngine(EngineArgs.from_keywords(model=model, **engine_args))
         self._lock = threading.Lock()
         self._public_tokenizer: Any = None
-        self.llm_engine = _EngineView(_ModelView(os.fspath(model), self._local.max_model_len))
+        self.llm_engine = _EngineView(ModelView(os.fspath(model), self._local.max_model_len))
 
     def generate(
         self,
@@ -64,7 +64,7 @@ class LLM:
         `sampling_params` is one for all prompts or one for each; None takes the model's defaults. A lower `priority`
         runs first. `prompt_token_ids` is the old way to pass ids.
         """
-        _refuse_adapters(lora_request)
+        refuse_adapters(lora_request)
         listed = split_prompts(prompts) if prompt_token_ids is None else _old_style_prompts(prompts, prompt_token_ids)
         return self._complete(listed, sampling_params, priority, use_tqdm, PLAIN_TEXT.changed_by(tokenization_kwargs))
 
@@ -84,7 +84,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, written out by the model's chat template."""
-        _refuse_adapters(lora_request)
+        refuse_adapters(lora_request)
         tokenizer = required(self._local.tokenizer, "chat")
         options = ChatOptions(
             chat_template=None if chat_template is None else read_template(chat_template),
@@ -174,7 +174,7 @@ def _old_style_prompts(texts: object, token_ids: object) -> list[Any]:
     return [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(labels, listed, strict=True)]
 
 
-def _refuse_adapters(lora_request: object) -> None:
+def refuse_adapters(lora_request: object) -> None:
     adapters = lora_request if isinstance(lora_request, list | tuple) else [lora_request]
     if any(adapter is not None for adapter in adapters):
         raise ValidationError(

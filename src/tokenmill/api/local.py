@@ -51,7 +51,7 @@ class LocalEngine:
                 reply_of_job[job.id] = reply
                 engine.add(job)
 
-        failed: set[str] = set()
+        num_failed = 0
         while engine.has_work:
             for update in engine.step():
                 if update.job_id not in reply_of_job:  # drawn in the same step as a stop string, but after it
@@ -61,15 +61,14 @@ class LocalEngine:
                     del reply_of_job[update.job_id]
                     if update.finish_reason is None:
                         engine.abort(update.job_id)
-                    elif update.finish_reason == "error":
-                        failed.add(reply.request.id)
+                    num_failed += reply.finished and reply.failed
                 if streaming or reply.finished:
                     report(reply)
-        if failed:
+        if num_failed:
             logger.warning(
                 "%d of %d requests ended with finish_reason 'error': the logits held NaN, or every token was banned. "
                 "Try dtype='bfloat16' or 'float32', or loosen bad_words and allowed_token_ids.",
-                len(failed),
+                num_failed,
                 len(requests),
             )
 

@@ -15,6 +15,7 @@ class Reply:
         self.request = request
         self.choices = {job.id: Choice(index, job, request.params, tokenizer) for index, job in enumerate(request.jobs)}
         self.finished = False
+        self.failed = False  # whether any choice has ended with "error"
         self._num_unfinished = len(request.jobs)
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._metrics = RequestMetrics(request.arrival_time)
@@ -28,6 +29,7 @@ class Reply:
             self._record_start(choice, update)
         choice.record(update)
         if choice.finish_reason is not None:
+            self.failed |= choice.finish_reason == "error"
             self._num_unfinished -= 1
             if self._num_unfinished == 0:
                 self.finished, self._metrics.finished_time = True, time.time()
@@ -51,7 +53,7 @@ class Reply:
 
     def _record_start(self, choice: Choice, update: Update) -> None:
         if self._metrics.first_token_time is None and update.token_ids:
-            self._metrics.first_token_time = time.time()
+            self._metrics.first_token_time, self._metrics.first_scheduled_time = time.time(), update.scheduled_time
         if choice.index > 0:  # the first choice speaks for the prompt: the others find its blocks in the cache
             return
         self._num_cached_tokens = update.num_cached_tokens

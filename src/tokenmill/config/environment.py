@@ -1,6 +1,10 @@
 """Environment variables, each under our prefix and under vLLM's."""
 
+import math
 import os
+from contextlib import suppress
+
+from tokenmill.errors import ValidationError
 
 
 def setting(name: str) -> str | None:
@@ -11,3 +15,12 @@ def setting(name: str) -> str | None:
 def switch(name: str, *, default: bool = False) -> bool:
     value = setting(name)
     return default if value is None else value.strip().lower() not in ("0", "false", "no", "off")
+
+
+def seconds_setting(name: str) -> float | None:
+    if (value := setting(name)) is None:
+        return None
+    with suppress(ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise ValidationError(f"TOKENMILL_{name} (or VLLM_) must be a positive number of seconds, not {value!r}.")

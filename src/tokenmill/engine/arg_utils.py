@@ -1,5 +1,6 @@
 """vLLM's `vllm.engine.arg_utils`."""
 
+from tokenmill.api.async_llm import AsyncEngineArgs
 from tokenmill.config.options import EngineArgs
 
-__all__ = ["EngineArgs"]
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -54,11 +54,10 @@ class Runner:
 
     def launch(self, plan: Plan) -> StepInFlight:
         drawing = [chunk for chunk in plan.chunks if chunk.samples]
-        num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        tokens, rows = self._recorder.padded(num_tokens), self._recorder.padded(max(len(drawing), 1))
+        tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
         with self.kernels.active():
             self._inputs.send(plan.chunks, tokens, drawing, rows)
-            prompt_scores = self._launch_body(plan.chunks, num_tokens, tokens)
+            prompt_scores = self._launch_body(plan.chunks, plan.num_tokens, tokens)
             scores = self._launch_head(drawing, rows)
             return StepInFlight(Download([self._drawn[: len(drawing)]]), scores, prompt_scores)
 

@@ -1,5 +1,6 @@
 """A job's progress."""
 
+import time
 from array import array
 from hashlib import sha256
 
@@ -25,7 +26,7 @@ class Request:
         self._max_length = self._num_prompt + job.max_tokens
         self._hashes: list[bytes] = []
         self._just_admitted = False
-        self._num_cached: int | None = None  # at its first admission
+        self._first_admission: tuple[int, float] | None = None  # its cached tokens, and the time
         wants_scores = job.sampling.prompt_logprobs is not None
         self._unscored = range(self._num_prompt - 1 if wants_scores else 0)  # positions whose logits are still needed
         self._prompt_scores: list[TokenScore] | None = [] if wants_scores else None
@@ -58,8 +59,8 @@ class Request:
         self.num_published = num_cached_blocks
         self.num_computed = num_cached_blocks * block_size
         self._just_admitted = True
-        if self._num_cached is None:
-            self._num_cached = self.num_computed
+        if self._first_admission is None:
+            self._first_admission = (self.num_computed, time.time())
 
     def next_chunk(self, count: int, block_size: int) -> Chunk:
         """Counts the next `count` tokens as computed. Its blocks must have room for them."""
@@ -99,4 +100,5 @@ class Request:
         scores = None if job.sampling.logprobs is None else [result.scores[job.id]]
         if length > self._num_prompt + 1:
             return Update(job.id, [token_id], reason, scores)
-        return Update(job.id, [token_id], reason, scores, self._prompt_scores, self._num_cached or 0)
+        assert self._first_admission is not None
+        return Update(job.id, [token_id], reason, scores, self._prompt_scores, *self._first_admission)

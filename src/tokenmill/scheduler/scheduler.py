@@ -4,7 +4,7 @@ import heapq
 from bisect import insort
 from itertools import count
 
-from tokenmill.plan import Chunk, Job, Limits, Plan, StepResult, Update
+from tokenmill.plan import Chunk, Job, Limits, Load, Plan, StepResult, Update
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
 
@@ -20,6 +20,7 @@ class Scheduler:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
         self.num_preemptions = 0
+        self._num_computed_tokens = 0
         self._requests: dict[int, Request] = {}  # by job id: every unfinished one
         self._running: list[Request] = []  # those that hold blocks, by rank
         self._waiting: list[Request] = []  # a heap, from which finished requests leave when they reach the top
@@ -29,6 +30,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._requests)
+
+    def load(self) -> Load:
+        num_running, usage = len(self._running), 1 - self.pool.num_free / self.pool.num_blocks
+        return Load(num_running, len(self._requests) - num_running, usage, self.num_preemptions, self._num_computed_tokens)
 
     def add(self, job: Job) -> None:
         request = self._requests[job.id] = Request(job, next(self._arrivals))
@@ -48,7 +53,7 @@ class Scheduler:
         """The next step, or None if nothing can be computed until a result is recorded."""
         chunks: list[Chunk] = []
         budget = self._continue_running(chunks, self.limits.max_num_batched_tokens)
-        self._admit_waiting(chunks, budget)
+        budget = self._admit_waiting(chunks, budget)
         if not chunks:
             return None
         # Longest first: a GPU that starts on the longest contexts is not left waiting for one at the end.
@@ -57,10 +62,11 @@ class Scheduler:
         for draw, request in enumerate([self._requests[chunk.job.id] for chunk in chunks if chunk.samples]):
             request.num_pending += 1
             request.last_draw = (self._num_plans, draw)
-        return Plan(chunks)
+        return Plan(chunks, self.limits.max_num_batched_tokens - budget)
 
     def record(self, plan: Plan, result: StepResult) -> list[Update]:
         """Takes in a step's tokens. Those of jobs that finished while it was in flight are surplus, and dropped."""
+        self._num_computed_tokens += plan.num_tokens
         for job_id, scores in result.prompt_scores.items():
             if job_id in self._requests:
                 self._requests[job_id].add_prompt_scores(scores)
@@ -101,7 +107,7 @@ class Scheduler:
         request.blocks.extend(blocks)
         return True
 
-    def _admit_waiting(self, chunks: list[Chunk], budget: int) -> None:
+    def _admit_waiting(self, chunks: list[Chunk], budget: int) -> int:
         block_size = self.limits.block_size
         while self._waiting and budget and len(self._running) < self.limits.max_num_seqs:
             request = self._waiting[0]
@@ -109,20 +115,21 @@ class Scheduler:
                 heapq.heappop(self._waiting)
                 continue
             if request.num_pending:  # preempted with a token in flight, which will be good when it comes
-                return
+                break
             cached = self._find_cached(request)
             num_tokens = len(request.token_ids) - len(cached) * block_size
             if num_tokens > budget and not self.limits.chunked_prefill:
-                return
+                break
             # Room for every known token, not only this chunk's: half a prompt would only be preempted again.
             blocks = self.pool.acquire(-(-num_tokens // block_size), cached)
             if blocks is None:
-                return
+                break
             insort(self._running, heapq.heappop(self._waiting))
             request.admit(blocks, len(cached), block_size)
             chunks.append(request.next_chunk(min(num_tokens, budget), block_size))
             self._publish(request)
             budget -= min(num_tokens, budget)
+        return budget
 
     def _find_cached(self, request: Request) -> list[int]:
         if not self.limits.prefix_caching:

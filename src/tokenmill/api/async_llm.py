@@ -1,0 +1,124 @@
+"""AsyncLLM: streaming generation for people who write their own server, with vLLM's interface."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tokenmill import checks
+from tokenmill.api.intake import required
+from tokenmill.api.llm import ModelView, refuse_adapters
+from tokenmill.api.prompts import PLAIN_TEXT, PromptType
+from tokenmill.api.remote import RemoteEngine, Stream
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import EngineDeadError, ValidationError
+from tokenmill.outputs import RequestOutput
+from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.text.public_tokenizer import public_tokenizer
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The same arguments, under the name that vLLM gives them here."""
+
+
+class AsyncLLM:
+    """A model, loaded in a child process. Creating it blocks until then, and needs no event loop.
+
+    Use it from one event loop at a time. `shutdown`, deleting it, or the end of this process ends the child.
+    """
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        if not isinstance(engine_args, EngineArgs):
+            raise checks.refusal("engine_args", "an AsyncEngineArgs", engine_args)
+        self._engine = RemoteEngine(engine_args)
+        weakref.finalize(self, self._engine.close)
+        self.model_config = ModelView(engine_args.model, self._engine.max_model_len)
+        self._streams: dict[str, Stream | None] = {}  # by request id; None while the prompt is being read
+        self._aborted_early: set[str] = set()
+        self._public_tokenizer: Any = None
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> "AsyncLLM":
+        """`usage_context` labels vLLM's usage reports. Tokenmill sends none."""
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: object = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts it."""
+        refuse_adapters(lora_request)
+        tokenization = PLAIN_TEXT.changed_by(tokenization_kwargs)
+        if checks.text("request_id", request_id) in self._streams:
+            raise ValidationError(f"Request {request_id!r} is still running. Use another id.", parameter="request_id")
+        self._streams[request_id] = None
+        try:
+            admit = self._engine.intake.admit
+            (request,) = await asyncio.to_thread(admit, [prompt], [sampling_params], [priority], tokenization)
+            kind = request.params.output_kind
+            stream = self._streams[request_id] = self._engine.submit(
+                [replace(request, id=request_id)], incremental=kind is not RequestOutputKind.FINAL_ONLY
+            )
+            if request_id in self._aborted_early:
+                self._engine.abort(stream)
+            async for (reply,) in stream:
+                yield reply.take(delta=kind is RequestOutputKind.DELTA)
+        finally:
+            self._aborted_early.discard(request_id)
+            if left := self._streams.pop(request_id):
+                self._engine.abort(left)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request's generator ends with an output whose finish reason is "abort". Unknown ids are passed over."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if stream := self._streams.get(each):
+                self._engine.abort(stream)
+            elif each in self._streams:
+                self._aborted_early.add(each)
+
+    def get_tokenizer(self) -> Any:
+        """As `LLM.get_tokenizer`."""
+        if self._public_tokenizer is None:
+            self._public_tokenizer = public_tokenizer(required(self._engine.tokenizer, "get_tokenizer"))
+        return self._public_tokenizer
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.get_tokenizer()
+
+    async def get_model_config(self) -> ModelView:
+        return self.model_config
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix, and returns whether it could: not while requests are running."""
+        return await self._engine.reset_prefix_cache()
+
+    async def check_health(self) -> None:
+        """Raises EngineDeadError if the engine has ended."""
+        self._engine.attach()
+
+    @property
+    def errored(self) -> bool:
+        return self._engine.failure is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    @property
+    def dead_error(self) -> EngineDeadError | None:
+        return self._engine.failure
+
+    def shutdown(self) -> None:
+        """Ends the engine's process. Running requests raise EngineDeadError."""
+        self._engine.close()
+
+
+AsyncLLMEngine = AsyncLLM

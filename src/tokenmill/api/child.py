@@ -1,0 +1,128 @@
+"""The front's end of the link: it starts the engine's process, talks to it, and notices its death."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from tokenmill import errors, link
+from tokenmill.config.engine import EngineConfig
+from tokenmill.errors import EngineDeadError
+
+ENGINE_MODULE = "tokenmill.core.process"
+# The child finds the same packages as this process, whatever its folder and whatever was done to sys.path here.
+_BOOTSTRAP = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_module(sys.argv[2], run_name='__main__')"
+
+
+class Child:
+    """It blocks only in `start`. After that it works on the event loop that last called `listen`."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), ENGINE_MODULE, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+            )
+        self._end = weakref.finalize(self, _end, os.getpid(), self._process, self._socket)
+        self._inbox: link.Inbox[link.News] = link.Inbox(link.News)
+        self._unsent = bytearray()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.last_heard = time.monotonic()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def start(self, config: EngineConfig) -> link.Ready:
+        """Waits for the weights to load. What stops them raises the error that it would in this process."""
+        arguments = vars(config.args) | {"hf_overrides": None}  # already applied, and it may be a function
+        with suppress(ConnectionError):
+            self._socket.sendall(link.frame(link.Start(arguments, config.model, config.files, config.generation)))
+        while True:
+            self._read()
+            for news in self._inbox:
+                if isinstance(news, link.Failed):
+                    raise getattr(errors, news.kind, EngineDeadError)(news.message)
+                assert isinstance(news, link.Ready)
+                self._socket.setblocking(False)
+                return news
+
+    def listen(self, hear: Callable[[link.News], None], mourn: Callable[[EngineDeadError], None]) -> None:
+        def on_readable() -> None:
+            try:
+                self._read()
+            except EngineDeadError as error:
+                mourn(error)
+            for news in self._inbox:
+                hear(news)
+
+        self._leave_loop()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), on_readable)
+        self._flush()
+
+    def is_listening_here(self) -> bool:
+        return self._loop is asyncio.get_running_loop()
+
+    def send(self, command: link.Command) -> None:
+        if self._end.alive:
+            self._unsent += link.frame(command)
+            self._flush()
+
+    def close(self) -> None:
+        self._leave_loop()
+        self._end()
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(link.READ_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EngineDeadError(self._cause_of_death())
+        self.last_heard = time.monotonic()
+        self._inbox.feed(data)
+
+    def _flush(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):  # a death is the reader's to report
+            while self._unsent:
+                del self._unsent[: self._socket.send(self._unsent)]
+        if self._loop is not None and not self._loop.is_closed():
+            if self._unsent:
+                self._loop.add_writer(self._socket.fileno(), self._flush)
+            else:
+                self._loop.remove_writer(self._socket.fileno())
+
+    def _leave_loop(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+        self._loop = None
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.2)
+        status = self._process.returncode
+        if status == -signal.SIGKILL:
+            return "The engine's process was killed, perhaps for want of memory; check the system's log."
+        if status is not None and status < 0:
+            return f"The engine's process crashed ({signal.strsignal(-status)}); its last words, if any, are above."
+        return "The engine's process ended; its last words, if any, are above."
+
+
+def _end(owner: int, process: "subprocess.Popen[bytes]", connection: socket.socket) -> None:
+    if os.getpid() == owner:  # a fork of the front has no say
+        process.kill()  # it holds nothing that needs saving
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=10)
+        connection.close()

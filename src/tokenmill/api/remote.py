@@ -1,0 +1,198 @@
+"""An engine in another process, and the streams through which requests' outputs come back from it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tokenmill import link
+from tokenmill.api.child import Child
+from tokenmill.api.intake import Intake, Request
+from tokenmill.api.observer import JobProgress, Observer
+from tokenmill.api.reply import Reply
+from tokenmill.config.engine import resolve
+from tokenmill.config.environment import seconds_setting
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import EngineDeadError
+from tokenmill.plan import Update
+from tokenmill.text.chat import engine_templates
+from tokenmill.text.tokenizer import Tokenizer
+
+# With work in hand and no step for this long, the engine counts as hung. A long prefill on a small CPU takes minutes.
+STALL_SECONDS = {"cuda": 60.0, "cpu": 600.0}
+
+
+class Stream:
+    """The replies to requests that were submitted together. Iterating gives those that have news, until all are done.
+
+    Nothing queues up behind a slow reader: news gathers in the replies, and is taken in one piece.
+    """
+
+    def __init__(self, replies: list[Reply], *, incremental: bool) -> None:
+        self.replies = replies
+        self._incremental = incremental  # otherwise a reply has news only once it is finished
+        self._changed: dict[Reply, None] = {}
+        self._num_unfinished = len(replies)
+        self._failure: Exception | None = None
+        self._woken = asyncio.Event()
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> list[Reply]:
+        while not self._changed:
+            if self._failure is not None:
+                raise self._failure
+            if self._num_unfinished == 0:
+                raise StopAsyncIteration
+            self._woken.clear()
+            await self._woken.wait()
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def note(self, reply: Reply) -> None:
+        self._num_unfinished -= reply.finished
+        if self._incremental or reply.finished:
+            self._changed[reply] = None
+            self._woken.set()
+
+    def fail(self, error: Exception) -> None:
+        self._failure = error
+        with suppress(RuntimeError):  # its reader's event loop may be closed by now
+            self._woken.set()
+
+
+class RemoteEngine:
+    """Creating it blocks until the model is loaded. From then on it belongs to one event loop at a time."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        stall_seconds = seconds_setting("ENGINE_ITERATION_TIMEOUT_S")
+        self._child = Child()
+        try:
+            self.config = resolve(args)
+            self.tokenizer = Tokenizer(self.config.tokenizer_folder) if self.config.tokenizer_folder else None
+            self.chat_templates = engine_templates(self.tokenizer, args.chat_template) if self.tokenizer else {}
+            self.ready = self._child.start(self.config)
+        except BaseException:
+            self._child.close()
+            raise
+        self.max_model_len = self.ready.limits.max_model_len
+        self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self.observers: list[Observer] = []
+        self.failure: EngineDeadError | None = None
+        self.num_prompt_tokens = 0  # of the unfinished jobs
+        self._jobs: dict[int, tuple[Stream, Reply, JobProgress]] = {}
+        self._resets: deque[asyncio.Future[bool]] = deque()
+        self._stall_seconds = stall_seconds or STALL_SECONDS[self.ready.device]
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._jobs)
+
+    def attach(self) -> None:
+        """Moves to the running event loop, on which even an idle engine's death is then noticed at once."""
+        if self.failure is not None:
+            raise EngineDeadError(str(self.failure))
+        if not self._child.is_listening_here():
+            self._watchdog = None
+            self._child.listen(self._hear, self.close)
+
+    def submit(self, requests: Sequence[Request], *, incremental: bool) -> Stream:
+        """The caller must `abort` the stream when it stops reading, which does nothing if all has finished."""
+        self._expect_news()
+        stream = Stream([Reply(request, self.tokenizer) for request in requests], incremental=incremental)
+        for reply in stream.replies:
+            for observer in self.observers:
+                observer.submitted(reply.request)
+            for job in reply.request.jobs:
+                self._jobs[job.id] = stream, reply, JobProgress(reply.request, job, reply.choices[job.id])
+                self.num_prompt_tokens += len(job.prompt_token_ids)
+        self._child.send(link.Add([job for request in requests for job in request.jobs]))
+        return stream
+
+    def abort(self, stream: Stream) -> None:
+        """Its unfinished choices end with "abort"."""
+        if job_ids := [job_id for reply in stream.replies for job_id in reply.choices if job_id in self._jobs]:
+            self._child.send(link.Abort(job_ids))
+            self._record([Update(job_id, [], "abort") for job_id in job_ids])
+
+    async def reset_prefix_cache(self) -> bool:
+        self._expect_news()
+        self._resets.append(answer := asyncio.get_running_loop().create_future())
+        self._child.send(link.ResetPrefixCache())
+        return await answer
+
+    def close(self, reason: EngineDeadError | None = None) -> None:
+        """Ends the process. Whoever is waiting for it gets `reason`."""
+        if self.failure is not None:
+            return
+        self.failure = reason or EngineDeadError("The engine was shut down; start a new one.")
+        for stream, _, _ in self._jobs.values():
+            stream.fail(EngineDeadError(str(self.failure)))
+        self._jobs.clear()
+        for answer in self._resets:
+            if not answer.done():
+                answer.set_exception(EngineDeadError(str(self.failure)))
+        self._child.close()
+        for observer in self.observers:
+            observer.died(self.failure)
+
+    def _hear(self, news: link.News) -> None:
+        if isinstance(news, link.Report):
+            if stopped_here := self._record(news.updates):
+                self._child.send(link.Abort(stopped_here))
+            for observer in self.observers:
+                observer.stepped(news.load)
+        elif isinstance(news, link.PrefixCacheReset):
+            if not (answer := self._resets.popleft()).done():
+                answer.set_result(news.done)
+        elif isinstance(news, link.Failed):
+            self.close(EngineDeadError(news.message))
+
+    def _record(self, updates: list[Update]) -> list[int]:
+        """Returns the jobs that a stop string has ended, which the engine knows nothing of."""
+        now, stopped_here = time.time(), []
+        for update in updates:
+            if update.job_id not in self._jobs:  # the engine was a step or two ahead of its abort
+                continue
+            stream, reply, progress = self._jobs[update.job_id]
+            choice = reply.record(update)
+            if update.token_ids:
+                if progress.first_token_time is None:
+                    progress.first_token_time, progress.scheduled_time = now, update.scheduled_time
+                    progress.num_cached_tokens = update.num_cached_tokens
+                for observer in self.observers:
+                    observer.generated(progress, len(update.token_ids), now)
+                progress.last_token_time = now
+            if choice.finish_reason is not None:
+                del self._jobs[update.job_id]
+                self.num_prompt_tokens -= len(progress.job.prompt_token_ids)
+                if update.finish_reason is None:
+                    stopped_here.append(update.job_id)
+                for observer in self.observers:
+                    observer.finished(progress, now)
+            stream.note(reply)
+        return stopped_here
+
+    def _expect_news(self) -> None:
+        self.attach()
+        if not (self._jobs or self._resets):
+            self._child.last_heard = time.monotonic()  # it had nothing to say until now
+        if self._watchdog is None:
+            self._watchdog = asyncio.get_running_loop().call_later(self._stall_seconds, self._check_progress)
+
+    def _check_progress(self) -> None:
+        self._watchdog = None
+        if not (self._jobs or self._resets):
+            return
+        if (left := self._child.last_heard + self._stall_seconds - time.monotonic()) > 0:
+            self._watchdog = asyncio.get_running_loop().call_later(left, self._check_progress)
+            return
+        self.close(
+            EngineDeadError(
+                f"The engine made no progress for {self._stall_seconds:g} s; "
+                "if its steps can take that long, raise TOKENMILL_ENGINE_ITERATION_TIMEOUT_S."
+            )
+        )

@@ -1,0 +1,112 @@
+"""The engine as a process of its own, which a front starts: python -m tokenmill.core.process SOCKET_DESCRIPTOR
+
+A busy Python thread can withhold the interpreter for 5 ms, a whole step. So HTTP and text live in another process.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tokenmill import link
+from tokenmill.checks import one_line
+from tokenmill.config.engine import EngineConfig
+from tokenmill.config.options import EngineArgs
+from tokenmill.errors import EngineDeadError, TokenmillError
+from tokenmill.plan import Job
+
+if TYPE_CHECKING:
+    from tokenmill.core.engine import Engine
+
+
+class Front:
+    """The engine's end of the link."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._inbox: link.Inbox[link.Command] = link.Inbox(link.Command)
+
+    def send(self, news: link.News) -> None:
+        self._socket.sendall(link.frame(news))
+
+    def commands(self, *, wait: bool) -> Iterator[link.Command]:
+        """All that have come. With `wait`, it sleeps until there is one."""
+        with suppress(BlockingIOError):
+            while data := self._socket.recv(link.READ_BYTES, 0 if wait else socket.MSG_DONTWAIT):
+                self._inbox.feed(data)
+                for command in self._inbox:
+                    wait = False
+                    yield command
+            raise ConnectionResetError
+
+
+def serve(engine: "Engine", front: Front) -> None:
+    while True:
+        for command in front.commands(wait=not engine.has_work):
+            if isinstance(command, link.Add):
+                for job in command.jobs:
+                    engine.add(job)
+            elif isinstance(command, link.Abort):
+                for job_id in command.job_ids:
+                    engine.abort(job_id)
+            else:
+                front.send(link.PrefixCacheReset(engine.reset_prefix_cache()))
+        front.send(link.Report(engine.step(), engine.scheduler.load()))
+
+
+def start(front: Front) -> "Engine":
+    from tokenmill.core.engine import Engine  # imports torch, while the front is still finding the model
+
+    settings = next(front.commands(wait=True))
+    assert isinstance(settings, link.Start)
+    engine = Engine(EngineConfig(EngineArgs(**settings.arguments), settings.model, settings.files, None, settings.generation))
+    kernels = engine.runner.kernels
+    if kernels.device.type == "cuda":
+        _warm_up(engine)
+    gc.freeze()  # a full collection of torch's objects would stall a step for 100 ms
+    front.send(link.Ready(engine.scheduler.limits, kernels.device.type, str(kernels.dtype).removeprefix("torch.")))
+    return engine
+
+
+def _warm_up(engine: "Engine") -> None:
+    """Takes a batch down from 80 jobs to one, past every kernel's sizes, so that no client waits for a compiler."""
+    lengths = [2] * 63 + [3] + [4] * 8 + [5] * 7 + [6]
+    for job_id, length in enumerate(lengths):
+        engine.add(Job(job_id, [0], min(length, engine.max_model_len - 1)))
+    while engine.has_work:
+        engine.step()
+    engine.reset()
+
+
+def _end_with_the_front() -> None:
+    """The front holds the other end of standard input, which closes however it ends, even during a load or a hang."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> int:
+    # The front decides when to stop, even where a terminal or a service manager signals every process.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_the_front, daemon=True).start()
+    front = Front(int(sys.argv[1]))
+    try:
+        serve(start(front), front)
+    except (BrokenPipeError, ConnectionResetError):
+        return 0
+    except TokenmillError as error:
+        front.send(link.Failed(type(error).__name__, str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        front.send(link.Failed(EngineDeadError.__name__, f"The engine failed with {type(error).__name__}: {one_line(error)}"))
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""The ASGI application."""
+
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.api.remote import RemoteEngine
+from tokenmill.config.server_options import ServerArgs
+from tokenmill.errors import TokenmillError
+from tokenmill.server import middleware
+from tokenmill.server.bodies import error_response, json_response
+from tokenmill.server.errors import ApiError
+from tokenmill.server.openapi import describe_api
+from tokenmill.server.reporting import Reporting
+from tokenmill.server.routes import Route, all_routes
+from tokenmill.server.service import Service
+
+
+def create_app(args: ServerArgs) -> Starlette:
+    """Needs no engine, so a fault in the arguments shows before the model loads. Call `connect` before serving."""
+    routes = all_routes()
+
+    async def description(service: Service, request: Request) -> Response:
+        return json_response(describe_api(routes, args))
+
+    if not args.disable_fastapi_docs:
+        routes.append(Route("GET", "/openapi.json", "This description", description))
+    app = Starlette(
+        routes=[_bound(route) for route in routes],
+        middleware=_middleware(args, {route.path for route in routes if route.is_open}),
+        exception_handlers=dict.fromkeys((ApiError, TokenmillError, HTTPException, Exception), _on_error),
+    )
+    app.router.redirect_slashes = False  # a redirect is built from the Host header, and loses a proxy's prefix
+    app.state.reporting = Reporting(args)
+    return app
+
+
+def connect(app: Starlette, engine: RemoteEngine, args: ServerArgs) -> Service:
+    service = app.state.service = Service(engine, args)
+    app.state.metrics = app.state.reporting.observe(engine, service.model_names[0])
+    return service
+
+
+def _bound(route: Route) -> routing.Route:
+    async def endpoint(request: Request) -> Response:
+        return await route.handler(request.app.state.service, request)
+
+    return routing.Route(route.path, endpoint, methods=[route.method])
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def _middleware(args: ServerArgs, open_paths: set[str]) -> list[Middleware]:
+    """Outermost first."""
+    stack = []
+    if args.root_path:
+        stack.append(Middleware(middleware.RootPath, args.root_path))
+    if not args.disable_uvicorn_access_log and args.uvicorn_log_level in ("trace", "debug", "info"):
+        stack.append(Middleware(middleware.AccessLog, {*open_paths, "/load", *args.disable_access_log_for_endpoints}))
+    if args.enable_request_id_headers:
+        stack.append(Middleware(middleware.RequestIdHeader))
+    # As in vLLM, the user's stand outside the key, and the last one named is the outermost.
+    stack += [middleware.users_middleware(name) for name in reversed(args.middleware)]
+    if args.allowed_origins:  # outside the key too: a preflight has none, and a page must be able to read a 401
+        allowed = {"allow_methods": args.allowed_methods, "allow_headers": args.allowed_headers}
+        stack.append(Middleware(CORSMiddleware, args.allowed_origins, allow_credentials=args.allow_credentials, **allowed))
+    if args.api_key:
+        stack.append(Middleware(middleware.KeyGuard, args.api_key, open_paths))
+    return stack

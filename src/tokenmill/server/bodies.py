@@ -1,0 +1,86 @@
+"""JSON in and out, within limits, and with no large body holding up the event loop."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from tokenmill.server.errors import ApiError, describe
+from tokenmill.server.limits import MAX_BODY_BYTES, MAX_NESTING
+
+_Schema = TypeVar("_Schema")
+_Result = TypeVar("_Result")
+_QUICK_BYTES = 8192  # work on this much takes a few milliseconds at most, and a thread would only add to it
+_RETRY_AFTER_SECONDS = "1"
+
+encode = msgspec.json.Encoder().encode
+
+
+def json_response(body: object) -> Response:
+    return Response(encode(body), media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    body = describe(error)
+    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if body.error.code in (429, 503) else getattr(error, "headers", None)
+    return Response(encode(body), body.error.code, headers, "application/json")
+
+
+async def compute(num_bytes: int, work: Callable[[], _Result]) -> _Result:
+    """Does `work`, whose cost grows with `num_bytes`, in a thread if it is large."""
+    return work() if num_bytes <= _QUICK_BYTES else await asyncio.to_thread(work)
+
+
+async def handle_body(request: Request, schema: type[_Schema], handle: Callable[[_Schema], _Result]) -> _Result:
+    """Reads the body, checks it against the schema, and passes it to `handle`, which may run in a thread."""
+    body = await _read(request)
+    return await compute(len(body), lambda: handle(_parse(body, schema)))
+
+
+async def _read(request: Request) -> bytearray:
+    # A page on another site can make a browser post text or a form with no CORS preflight, but not JSON.
+    if "origin" in request.headers and "json" not in request.headers.get("content-type", "").partition(";")[0]:
+        raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json.")
+    too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less in one request.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body was whole.") from None
+    return body
+
+
+def _parse(body: bytearray, schema: type[_Schema]) -> _Schema:
+    too_deep = ApiError(400, f"The body nests deeper than the limit of {MAX_NESTING}. Flatten it.")
+    try:
+        value = json.loads(body)  # unlike msgspec it lets NaN and lone surrogates by, so their field can be named
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON ({error}). Send one JSON object.", kind="Bad Request") from None
+    if body.count(b"{") + body.count(b"[") > MAX_NESTING and _nests_too_deep(value):
+        raise too_deep
+    try:
+        return msgspec.convert(value, schema, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        field = re.search(r"at `\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise ApiError(400, f"{error}.".replace("`$.", "`"), parameter=field and field[1], kind="Bad Request") from None
+
+
+def _nests_too_deep(value: object) -> bool:
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        inside = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for each in inside if isinstance(each, dict | list)]
+    return bool(level)

@@ -1,0 +1,53 @@
+"""Every failure as a status and a body in vLLM's shape."""
+
+from http import HTTPStatus
+
+import msgspec
+from starlette.exceptions import HTTPException
+
+from tokenmill.errors import EngineDeadError, ValidationError
+
+_MAX_MESSAGE_CHARACTERS = 2000
+_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, parameter: str | None = None, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.parameter = parameter
+        self.kind = kind or _TYPES.get(status) or HTTPStatus(status).phrase
+
+
+class ErrorInfo(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int  # the HTTP status
+
+
+class ErrorResponse(msgspec.Struct):
+    error: ErrorInfo
+
+
+def describe(error: Exception) -> ErrorResponse:
+    known = _as_api_error(error)
+    parameter = known.parameter and _encodable(known.parameter)
+    return ErrorResponse(ErrorInfo(_encodable(str(known)), known.kind, parameter, known.status))
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ValidationError):
+        return ApiError(400, str(error), parameter=error.parameter)
+    if isinstance(error, EngineDeadError):
+        return ApiError(500, str(error))
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail)
+    return ApiError(500, "The server failed on this request; its log has the cause.")
+
+
+def _encodable(text: str) -> str:
+    """A message may quote a client, whose JSON can spell a lone surrogate."""
+    return text[:_MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -1,0 +1,112 @@
+"""Runs a checked request and sends its reply, whole or as server-sent events. It ends the work if the client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.api.intake import Request
+from tokenmill.api.remote import Stream
+from tokenmill.api.reply import Reply
+from tokenmill.errors import EngineDeadError
+from tokenmill.outputs import RequestOutput
+from tokenmill.server.bodies import compute, encode
+from tokenmill.server.errors import ApiError, describe
+from tokenmill.server.service import Service
+
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second stops nginx from buffering
+_DONE = b"data: [DONE]\n\n"
+_BYTES_PER_SCORE = 64  # of a reply
+
+
+class Writer(Protocol):
+    """Puts one HTTP request's outputs in its API's terms. Prompts are numbered in their order."""
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> object: ...
+
+    def events(self, prompt_index: int, delta: RequestOutput) -> Iterable[object]: ...
+
+    def last_events(self) -> Iterable[object]: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    requests: Sequence[Request]
+    writer: Writer
+    streamed: bool
+
+
+class GenerationResponse(Response):
+    """The work starts only when the response is run, so none is left behind if middleware drops it."""
+
+    def __init__(self, service: Service, generation: Generation) -> None:
+        self.media_type = "text/event-stream" if generation.streamed else "application/json"
+        self.status_code = 200
+        self.init_headers(_STREAM_HEADERS if generation.streamed else None)
+        self._service = service
+        self._generation = generation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, generation = self._service, self._generation
+        stream = service.submit(generation.requests, incremental=generation.streamed)
+        watcher = asyncio.create_task(self._abort_on_disconnect(receive, stream))
+        service.num_generating += 1
+        try:
+            if generation.streamed:
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                async for frames in self._frames(stream):
+                    await send({"type": "http.response.body", "body": frames, "more_body": not frames.endswith(_DONE)})
+            else:
+                await Response(await self._whole(stream), media_type=self.media_type)(scope, receive, send)
+        finally:
+            service.num_generating -= 1
+            watcher.cancel()
+            service.engine.abort(stream)
+
+    async def _abort_on_disconnect(self, receive: Receive, stream: Stream) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._service.engine.abort(stream)
+
+    async def _whole(self, stream: Stream) -> bytes:
+        async for replies in stream:
+            for reply in replies:
+                _check_sound(reply)
+        size = _BYTES_PER_SCORE * sum(map(_count_scores, stream.replies))
+        return await compute(size, lambda: encode(self._generation.writer.whole([each.take() for each in stream.replies])))
+
+    async def _frames(self, stream: Stream) -> AsyncIterator[bytes]:
+        writer, index_of = self._generation.writer, {reply: index for index, reply in enumerate(stream.replies)}
+        try:
+            async for replies in stream:
+                events: list[object] = []
+                for reply in replies:
+                    _check_sound(reply)
+                    events += writer.events(index_of[reply], reply.take(delta=True))
+                yield _framed(events)
+            yield _framed(writer.last_events()) + _DONE
+        except (ApiError, EngineDeadError) as error:  # the status has gone out, so the error is a frame
+            yield _framed([describe(error)]) + _DONE
+
+
+def _framed(events: Iterable[object]) -> bytes:
+    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+
+
+def _check_sound(reply: Reply) -> None:
+    if reply.failed:
+        raise ApiError(
+            500,
+            "The logits held NaN, or every token was banned. "
+            "Loosen bad_words and allowed_token_ids, or serve with --dtype bfloat16 or float32.",
+        )
+
+
+def _count_scores(reply: Reply) -> int:
+    request, params = reply.request, reply.request.params
+    generated = sum(len(choice.token_ids) for choice in reply.choices.values())
+    prompt = len(request.jobs) * len(request.jobs[0].prompt_token_ids)
+    return generated * (params.logprobs is not None) + prompt * (params.prompt_logprobs is not None)

@@ -1,0 +1,50 @@
+"""The OpenAPI description, from the table of routes and the schemas that check their bodies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenmill import __version__
+from tokenmill.config.server_options import ServerArgs
+from tokenmill.server.errors import ErrorResponse
+from tokenmill.server.routes import Route
+
+_JSON = "application/json"
+
+
+def describe_api(routes: Sequence[Route], args: ServerArgs) -> dict[str, Any]:
+    types = list(dict.fromkeys([ErrorResponse, *(each for r in routes for each in (r.body, r.reply, r.chunk) if each)]))
+    references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    reference_of = dict(zip(types, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        operation = _operation(route, reference_of)
+        if args.api_key and not route.is_open:
+            operation["security"] = [{"key": []}]
+            operation["responses"]["401"] = {"description": "The key is missing or wrong."}
+        paths.setdefault(route.path.replace(":path", ""), {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Tokenmill", "version": __version__},
+        "servers": [{"url": args.root_path or "/"}],
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Route, reference_of: dict[Any, Any]) -> dict[str, Any]:
+    success: dict[str, Any] = {"description": route.summary}
+    operation: dict[str, Any] = {"summary": route.summary, "responses": {"200": success}}
+    if route.reply:
+        success["content"] = {_JSON: {"schema": reference_of[route.reply]}}
+        failure = {_JSON: {"schema": reference_of[ErrorResponse]}}
+        operation["responses"]["default"] = {"description": "The cause and the remedy.", "content": failure}
+    if route.chunk:
+        event = f"With `stream`: frames of `data: ` and a {route.chunk.__name__}, then `data: [DONE]`."
+        success["content"]["text/event-stream"] = {"schema": {"description": event}}
+    if route.body:
+        operation["requestBody"] = {"required": True, "content": {_JSON: {"schema": reference_of[route.body]}}}
+    if "{model" in route.path:
+        operation["parameters"] = [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]
+    return operation

@@ -1,0 +1,203 @@
+"""What completions and chat share: sampling fields, request ids and usage."""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from tokenmill import checks
+from tokenmill.api.intake import Request
+from tokenmill.api.prompts import Tokenization
+from tokenmill.errors import ValidationError
+from tokenmill.outputs import Logprob, PromptLogprobs, RequestOutput
+from tokenmill.params import SamplingParams
+from tokenmill.server import limits
+from tokenmill.server.service import Service
+from tokenmill.text.tokenizer import Tokenizer
+
+LOWEST_LOGPROB = -9999.0  # stands for anything lower, since JSON has no infinity
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: str = "text"
+
+
+class SamplingFields(Struct, kw_only=True):
+    """Each is the field of SamplingParams with its name. Null or absent takes the model's default."""
+
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    min_tokens: int | None = None
+    stop: str | Annotated[list[str], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    best_of: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    thinking_token_budget: int | None = None
+
+
+class GenerationFields(SamplingFields, kw_only=True):
+    model: str | None = None
+    max_tokens: int | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    priority: int | None = None
+    request_id: str | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    # These are declared so that they can be refused. A field that is not declared is ignored.
+    response_format: ResponseFormat | None = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    structural_tag: Any = None
+    logits_processors: Any = None
+    kv_transfer_params: Any = None
+    vllm_xargs: Any = None
+
+
+_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
+
+
+def refuse_unsupported(body: GenerationFields, *more_names: str) -> None:
+    """A field that would change the reply is never dropped in silence."""
+    if body.response_format is not None and body.response_format.type != "text":
+        raise checks.refusal("response_format", "of type 'text', as output is not constrained", body.response_format.type)
+    for name in (*_CONSTRAINTS, "logits_processors", "kv_transfer_params", "vllm_xargs", *more_names):
+        if getattr(body, name) or (name == "guided_json" and body.guided_json is not None):  # {} is a schema too
+            raise ValidationError(f"{name} is not supported. Remove it.", parameter=name)
+
+
+def sampling_params(service: Service, body: GenerationFields, **decided: Any) -> SamplingParams:
+    given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(body, name)) is not None}
+    if given.get("stop") == "":  # some clients send it for none
+        del given["stop"]
+    return SamplingParams.from_optional(**service.engine.config.generation.sampling_defaults | given | decided)
+
+
+def checked_max_tokens(service: Service, name: str, asked: int, lowest: int = 1) -> int:
+    """More than the prompt leaves room for is clamped later. More than the whole context is a mistake."""
+    if asked > (context := service.engine.max_model_len):
+        raise checks.refusal(name, f"at most the model's maximum context length, {context}", asked)
+    return checks.integer(name, asked, lowest, context)
+
+
+def reply_id(prefix: str, body: GenerationFields, headers: Mapping[str, str]) -> str:
+    chosen = headers.get("x-request-id") or body.request_id
+    if chosen and not (chosen.isprintable() and len(chosen) <= limits.MAX_REQUEST_ID_CHARACTERS):
+        raise checks.refusal("request_id", f"at most {limits.MAX_REQUEST_ID_CHARACTERS} printable characters", chosen)
+    return f"{prefix}-{chosen or uuid.uuid4().hex}"
+
+
+def admit(
+    service: Service,
+    body: GenerationFields,
+    headers: Mapping[str, str],
+    prompts: Sequence[dict[str, Any]],
+    params: SamplingParams,
+    *,
+    request_id: str,
+    add_special_tokens: bool,
+) -> list[Request]:
+    """`add_special_tokens` is the route's default."""
+    count = len(prompts)
+    service.check_room(count * params.n)
+    tokenization = Tokenization(add_special_tokens if body.add_special_tokens is None else body.add_special_tokens)
+    salted = [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]
+    requests = service.engine.intake.admit(salted, [params] * count, [body.priority or 0] * count, tokenization)
+    trace_headers = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+    return [
+        replace(request, id=request_id if count == 1 else f"{request_id}-{index}", trace_headers=trace_headers)
+        for index, request in enumerate(requests)
+    ]
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+
+
+class Envelope:
+    """What stands around the choices of every reply and chunk: the id, the time, the model and the usage."""
+
+    def __init__(self, service: Service, body: GenerationFields, request_id: str, requests: Sequence[Request]) -> None:
+        self.fields = (request_id, int(time.time()), service.model_names[0])
+        options, forced = body.stream_options or StreamOptions(), service.args.enable_force_include_usage
+        self.ends_with_usage = bool(options.include_usage or forced)
+        self._continuous = forced or (options.include_usage and options.continuous_usage_stats)
+        self._detailed = service.args.enable_prompt_tokens_details
+        self._num_prompt = sum(len(request.jobs[0].prompt_token_ids) for request in requests)
+        self._num_generated = 0
+        self._num_cached = [0] * len(requests)
+
+    def count(self, prompt_index: int, output: RequestOutput) -> None:
+        """Takes each output once, whole or delta."""
+        self._num_cached[prompt_index] = output.num_cached_tokens
+        for choice in output.outputs:
+            self._num_generated += len(choice.token_ids)
+
+    def usage(self) -> Usage:
+        details = PromptTokensDetails(sum(self._num_cached)) if self._detailed else None
+        return Usage(self._num_prompt, self._num_generated, self._num_prompt + self._num_generated, details)
+
+    def running_usage(self) -> Usage | UnsetType:
+        return self.usage() if self._continuous else UNSET
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+
+
+def finite_prompt_logprobs(positions: PromptLogprobs | None) -> PromptLogprobs | None:
+    return positions and [
+        entries and {token: Logprob(finite(e.logprob), e.rank, e.decoded_token) for token, e in entries.items()}
+        for entries in positions
+    ]
+
+
+def by_rank(entries: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
+    return sorted(entries.items(), key=lambda item: item[1].rank or 0)
+
+
+def token_label(tokenizer: Tokenizer | None, token_id: int, *, as_id: bool) -> str:
+    return f"token_id:{token_id}" if as_id or tokenizer is None else tokenizer.token_text(token_id)
+
+
+def labels_are_ids(service: Service, body: GenerationFields) -> bool:
+    chosen = body.return_tokens_as_token_ids
+    return service.args.return_tokens_as_token_ids if chosen is None else chosen

@@ -1,0 +1,50 @@
+"""/v1/models"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenmill.server.service import Service
+
+
+class Permission(Struct):
+    """Old clients read it. It says the same for every model."""
+
+    id: str
+    created: int
+    object: Literal["model_permission"] = "model_permission"
+    allow_create_engine: bool = False
+    allow_sampling: bool = True
+    allow_logprobs: bool = True
+    allow_search_indices: bool = False
+    allow_view: bool = True
+    allow_fine_tuning: bool = False
+    organization: str = "*"
+    group: None = None
+    is_blocking: bool = False
+
+
+class ModelCard(Struct):
+    id: str
+    created: int
+    root: str
+    max_model_len: int
+    permission: list[Permission]
+    parent: None = None
+    object: Literal["model"] = "model"
+    owned_by: str = "vllm"  # gateways and front ends tell by this which dialect a server speaks
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    object: Literal["list"] = "list"
+
+
+def model_card(service: Service, name: str) -> ModelCard:
+    service.check_model(name)
+    engine, permission = service.engine, Permission(f"modelperm-{service.created}", service.created)
+    return ModelCard(name, service.created, engine.config.args.model, engine.max_model_len, [permission])
+
+
+def model_list(service: Service) -> ModelList:
+    return ModelList([model_card(service, name) for name in service.model_names])

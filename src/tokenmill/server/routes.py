@@ -1,0 +1,125 @@
+"""Every route, in one table that also gives the OpenAPI description and says which need no key."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill import __version__
+from tokenmill.config.environment import switch
+from tokenmill.server import page
+from tokenmill.server.bodies import handle_body, json_response
+from tokenmill.server.generation import Generation, GenerationResponse
+from tokenmill.server.protocol import chat, completions, models, tokenize
+from tokenmill.server.service import Service
+
+Handler = Callable[[Service, Request], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    summary: str
+    handler: Handler
+    body: Any = None  # the schemas of the request and of the reply, where they are JSON
+    reply: Any = None
+    chunk: Any = None  # and of an event, where the reply can be streamed
+    is_open: bool = False  # answers with no key, and leaves no line in the access log
+
+
+class Version(Struct):
+    version: str
+
+
+class ServerLoad(Struct):
+    server_load: int
+
+
+class Success(Struct):
+    success: bool
+
+
+def _generating(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], Generation]) -> Handler:
+    async def handler(service: Service, request: Request) -> Response:
+        service.check_room()
+        return GenerationResponse(service, await handle_body(request, schema, partial(prepare, service, request.headers)))
+
+    return handler
+
+
+def _answering(schema: Any, answer: Callable[[Service, Any], object]) -> Handler:
+    async def handler(service: Service, request: Request) -> Response:
+        return await handle_body(request, schema, lambda body: json_response(answer(service, body)))
+
+    return handler
+
+
+def _stating(state: Callable[[Service, Request], object]) -> Handler:
+    async def handler(service: Service, request: Request) -> Response:
+        return json_response(state(service, request))
+
+    return handler
+
+
+async def _health(service: Service, request: Request) -> Response:
+    return Response(status_code=200 if service.is_healthy else 503)
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    body, content_type = request.app.state.metrics.exposition(request.headers.get("accept", ""))
+    return Response(body, headers={"Content-Type": content_type})
+
+
+async def _page(service: Service, request: Request) -> Response:
+    return page.file_response(request.scope["path"])
+
+
+async def _reset_prefix_cache(service: Service, request: Request) -> Response:
+    return json_response(Success(await service.engine.reset_prefix_cache()))
+
+
+def all_routes() -> list[Route]:
+    completion, chat_request = completions.CompletionRequest, chat.ChatRequest
+    tokens, text = tokenize.TokenizeRequest, tokenize.DetokenizeRequest
+    routes = [
+        Route(
+            *("POST", "/v1/chat/completions", "Answer a conversation", _generating(chat_request, chat.prepare)),
+            *(chat_request, chat.ChatCompletion, chat.ChatChunk),
+        ),
+        Route(
+            *("POST", "/v1/completions", "Continue or score prompts", _generating(completion, completions.prepare)),
+            *(completion, completions.Completion, completions.Completion),
+        ),
+        Route("POST", "/tokenize", "Text to token ids", _answering(tokens, tokenize.tokenize), tokens, tokenize.Tokens),
+        Route("POST", "/detokenize", "Token ids to text", _answering(text, tokenize.detokenize), text, tokenize.Text),
+        Route(
+            *("GET", "/v1/models", "The served model's names"),
+            _stating(lambda service, _: models.model_list(service)),
+            reply=models.ModelList,
+        ),
+        Route(
+            *("GET", "/v1/models/{model:path}", "One of them"),
+            _stating(lambda service, request: models.model_card(service, request.path_params["model"] or "?")),
+            reply=models.ModelCard,
+        ),
+        Route(
+            *("GET", "/load", "How many requests are generating"),
+            _stating(lambda service, _: ServerLoad(service.num_generating)),
+            reply=ServerLoad,
+        ),
+        Route("GET", "/version", "The version", _stating(lambda *_: Version(__version__)), reply=Version, is_open=True),
+        Route("GET", "/health", "200, or 503 once the engine has died or is stopping", _health, is_open=True),
+        Route("GET", "/ping", "The same as /health", _health, is_open=True),
+        Route("POST", "/ping", "The same as /health", _health, is_open=True),
+        Route("GET", "/metrics", "Prometheus metrics", _metrics, is_open=True),
+        Route("GET", "/metrics/", "The same as /metrics", _metrics, is_open=True),
+        *(Route("GET", path, "The chat page", _page, is_open=True) for path in page.PATHS),
+    ]
+    if switch("SERVER_DEV_MODE"):
+        routes.append(Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success))
+    return routes

@@ -1,0 +1,48 @@
+"""What every route shares: the engine, its names, and the rules for letting work in."""
+
+import time
+from collections.abc import Sequence
+
+from tokenmill.api.intake import Request
+from tokenmill.api.remote import RemoteEngine, Stream
+from tokenmill.config.server_options import ServerArgs
+from tokenmill.server.errors import ApiError
+
+
+class Service:
+    def __init__(self, engine: RemoteEngine, args: ServerArgs) -> None:
+        self.engine = engine
+        self.args = args
+        self.model_names = args.served_model_name or [engine.config.args.model]  # replies carry the first
+        self.created = int(time.time())
+        self.num_generating = 0  # HTTP requests
+        self.is_draining = False
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.engine.failure is None and not self.is_draining
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            message = f"The model `{name}` does not exist. This server has `{self.model_names[0]}`."
+            raise ApiError(404, message, parameter="model")
+
+    def check_room(self, num_jobs: int = 1, num_tokens: int = 1) -> None:
+        """With no arguments it is cheap enough to ask before a body is read."""
+        if not self.is_healthy:
+            raise ApiError(503, "The server is shutting down. Try another, or again later.")
+        engine, args = self.engine, self.args
+        for what, flag, asked, taken, limit in (
+            ("sequences", "--max-num-queued-reqs", num_jobs, engine.num_jobs, args.max_num_queued_reqs),
+            ("prompt tokens", "--max-num-queued-tokens", num_tokens, engine.num_prompt_tokens, args.max_num_queued_tokens),
+        ):
+            if asked > limit:
+                message = f"The request has {asked} {what} over all its choices, and the queue holds {limit} ({flag})."
+                raise ApiError(400, f"{message} Lower n, or send fewer prompts.", parameter="n")
+            if asked + taken > limit:
+                raise ApiError(429, f"The queue is full, at {limit} {what} ({flag}). Try again shortly.")
+
+    def submit(self, requests: Sequence[Request], *, incremental: bool) -> Stream:
+        jobs = [job for request in requests for job in request.jobs]
+        self.check_room(len(jobs), sum(len(job.prompt_token_ids) for job in jobs))
+        return self.engine.submit(requests, incremental=incremental)
