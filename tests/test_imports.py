@@ -10,8 +10,10 @@ import pytest
 import tokenmill
 
 VLLM_PATHS = {
-    "tokenmill": "LLM SamplingParams RequestOutput CompletionOutput EngineArgs TextPrompt TokensPrompt __version__",
-    "tokenmill.engine.arg_utils": "EngineArgs",
+    "tokenmill": """LLM SamplingParams RequestOutput CompletionOutput EngineArgs AsyncEngineArgs AsyncLLMEngine
+        TextPrompt TokensPrompt __version__""",
+    "tokenmill.engine.arg_utils": "AsyncEngineArgs EngineArgs",
+    "tokenmill.engine.async_llm_engine": "AsyncLLMEngine",
     "tokenmill.entrypoints.llm": "LLM",
     "tokenmill.exceptions": "VLLMValidationError",
     "tokenmill.inputs": "PromptType TextPrompt TokensPrompt",
@@ -20,13 +22,15 @@ VLLM_PATHS = {
     "tokenmill.outputs": "CompletionOutput RequestOutput",
     "tokenmill.sampling_params": "RequestOutputKind SamplingParams",
     "tokenmill.utils": "random_uuid",
+    "tokenmill.v1.engine.async_llm": "AsyncLLM",
+    "tokenmill.v1.engine.exceptions": "EngineDeadError",
 }
 IMPORT_THE_FRONT = f"""
 import importlib, pkgutil, sys
 from tokenmill import *
 for path in {list(VLLM_PATHS)}:
     importlib.import_module(path)
-for room in ("api", "cli", "config", "scheduler", "text"):
+for room in ("api", "cli", "config", "scheduler", "server", "text"):
     package = importlib.import_module("tokenmill." + room)
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)

@@ -74,7 +74,9 @@ class Intake:
         for index, given in enumerate(prompts):
             with blaming("prompt", index, len(prompts)):
                 read.append(read_prompt(given))
-                if not (rules_of[id(params[index])].params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens):
+                if not (
+                    rules_of[id(params[index])].params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
+                ):
                     self._refuse_hopeless(read[-1])
 
         checked = []
@@ -98,7 +100,8 @@ class Intake:
         if prompt.token_ids is None and len(prompt.text or "") > most:
             raise ValidationError(
                 f"The prompt has {len(prompt.text or '')} characters, and the limit for a max_model_len of "
-                f"{self._max_model_len} is {most}. Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
+                f"{self._max_model_len} is {most}. "
+                "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
                 parameter="prompt",
             )
 

@@ -120,7 +120,8 @@ class RemoteEngine:
 
     async def reset_prefix_cache(self) -> bool:
         self._expect_news()
-        self._resets.append(answer := asyncio.get_running_loop().create_future())
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._resets.append(answer)
         self._child.send(link.ResetPrefixCache())
         return await answer
 

@@ -65,7 +65,9 @@ def start(front: Front) -> "Engine":
 
     settings = next(front.commands(wait=True))
     assert isinstance(settings, link.Start)
-    engine = Engine(EngineConfig(EngineArgs(**settings.arguments), settings.model, settings.files, None, settings.generation))
+    engine = Engine(
+        EngineConfig(EngineArgs(**settings.arguments), settings.model, settings.files, None, settings.generation)
+    )
     kernels = engine.runner.kernels
     if kernels.device.type == "cuda":
         _warm_up(engine)
@@ -104,7 +106,9 @@ def main() -> int:
         front.send(link.Failed(type(error).__name__, str(error)))
     except Exception as error:
         traceback.print_exc()
-        front.send(link.Failed(EngineDeadError.__name__, f"The engine failed with {type(error).__name__}: {one_line(error)}"))
+        front.send(
+            link.Failed(EngineDeadError.__name__, f"The engine failed with {type(error).__name__}: {one_line(error)}")
+        )
     return 1
 
 

@@ -33,7 +33,9 @@ class Scheduler:
 
     def load(self) -> Load:
         num_running, usage = len(self._running), 1 - self.pool.num_free / self.pool.num_blocks
-        return Load(num_running, len(self._requests) - num_running, usage, self.num_preemptions, self._num_computed_tokens)
+        return Load(
+            num_running, len(self._requests) - num_running, usage, self.num_preemptions, self._num_computed_tokens
+        )
 
     def add(self, job: Job) -> None:
         request = self._requests[job.id] = Request(job, next(self._arrivals))

@@ -68,8 +68,8 @@ def _middleware(args: ServerArgs, open_paths: set[str]) -> list[Middleware]:
     # As in vLLM, the user's stand outside the key, and the last one named is the outermost.
     stack += [middleware.users_middleware(name) for name in reversed(args.middleware)]
     if args.allowed_origins:  # outside the key too: a preflight has none, and a page must be able to read a 401
-        allowed = {"allow_methods": args.allowed_methods, "allow_headers": args.allowed_headers}
-        stack.append(Middleware(CORSMiddleware, args.allowed_origins, allow_credentials=args.allow_credentials, **allowed))
+        allowed = (args.allowed_origins, args.allowed_methods, args.allowed_headers)
+        stack.append(Middleware(CORSMiddleware, *allowed, allow_credentials=args.allow_credentials))
     if args.api_key:
         stack.append(Middleware(middleware.KeyGuard, args.api_key, open_paths))
     return stack

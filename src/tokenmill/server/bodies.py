@@ -28,7 +28,9 @@ def json_response(body: object) -> Response:
 
 def error_response(error: Exception) -> Response:
     body = describe(error)
-    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if body.error.code in (429, 503) else getattr(error, "headers", None)
+    headers = (
+        {"Retry-After": _RETRY_AFTER_SECONDS} if body.error.code in (429, 503) else getattr(error, "headers", None)
+    )
     return Response(encode(body), body.error.code, headers, "application/json")
 
 
@@ -68,7 +70,9 @@ def _parse(body: bytearray, schema: type[_Schema]) -> _Schema:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON ({error}). Send one JSON object.", kind="Bad Request") from None
+        raise ApiError(
+            400, f"The body is not valid JSON ({error}). Send one JSON object.", kind="Bad Request"
+        ) from None
     if body.count(b"{") + body.count(b"[") > MAX_NESTING and _nests_too_deep(value):
         raise too_deep
     try:

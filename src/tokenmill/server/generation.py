@@ -76,7 +76,9 @@ class GenerationResponse(Response):
             for reply in replies:
                 _check_sound(reply)
         size = _BYTES_PER_SCORE * sum(map(_count_scores, stream.replies))
-        return await compute(size, lambda: encode(self._generation.writer.whole([each.take() for each in stream.replies])))
+        return await compute(
+            size, lambda: encode(self._generation.writer.whole([each.take() for each in stream.replies]))
+        )
 
     async def _frames(self, stream: Stream) -> AsyncIterator[bytes]:
         writer, index_of = self._generation.writer, {reply: index for index, reply in enumerate(stream.replies)}

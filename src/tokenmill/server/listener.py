@@ -47,7 +47,9 @@ def explaining(args: ServerArgs) -> Iterator[None]:
 
 def _bind_port(host: str, port: int) -> socket.socket:
     # IPv4 first: "localhost" may have both kinds of address, and clients that ask for 127.0.0.1 must find it.
-    family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+    family, kind, protocol, _, address = min(
+        socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0]
+    )
     listener = socket.socket(family, kind, protocol)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a restart need not wait for old connections
     listener.bind(address)

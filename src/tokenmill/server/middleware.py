@@ -6,6 +6,7 @@ import importlib
 import inspect
 import uuid
 from collections.abc import Collection, Sequence
+from typing import Any, cast
 
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -107,8 +108,8 @@ def users_middleware(name: str) -> Middleware:
             f"--middleware {name!r} cannot be imported ({one_line(error)}); write module.name, and check PYTHONPATH.",
             parameter="middleware",
         ) from None
-    if inspect.isclass(found):
-        return Middleware(found)
     if inspect.iscoroutinefunction(found):
         return Middleware(BaseHTTPMiddleware, dispatch=found)
+    if inspect.isclass(found):
+        return Middleware(cast(Any, found))
     raise ValidationError(f"--middleware {name!r} must be a class or an async function.", parameter="middleware")

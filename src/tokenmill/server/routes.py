@@ -47,7 +47,9 @@ class Success(Struct):
 def _generating(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], Generation]) -> Handler:
     async def handler(service: Service, request: Request) -> Response:
         service.check_room()
-        return GenerationResponse(service, await handle_body(request, schema, partial(prepare, service, request.headers)))
+        return GenerationResponse(
+            service, await handle_body(request, schema, partial(prepare, service, request.headers))
+        )
 
     return handler
 
@@ -121,5 +123,7 @@ def all_routes() -> list[Route]:
         *(Route("GET", path, "The chat page", _page, is_open=True) for path in page.PATHS),
     ]
     if switch("SERVER_DEV_MODE"):
-        routes.append(Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success))
+        routes.append(
+            Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success)
+        )
     return routes

@@ -34,7 +34,13 @@ class Service:
         engine, args = self.engine, self.args
         for what, flag, asked, taken, limit in (
             ("sequences", "--max-num-queued-reqs", num_jobs, engine.num_jobs, args.max_num_queued_reqs),
-            ("prompt tokens", "--max-num-queued-tokens", num_tokens, engine.num_prompt_tokens, args.max_num_queued_tokens),
+            (
+                "prompt tokens",
+                "--max-num-queued-tokens",
+                num_tokens,
+                engine.num_prompt_tokens,
+                args.max_num_queued_tokens,
+            ),
         ):
             if asked > limit:
                 message = f"The request has {asked} {what} over all its choices, and the queue holds {limit} ({flag})."

@@ -51,7 +51,7 @@ class ChatMessage(Struct):
     role: str
     content: str
     refusal: None = None
-    tool_calls: list[Any] = []  # noqa: RUF012 (msgspec copies it)
+    tool_calls: list[Any] = []
 
 
 class ChatChoice(Struct):
@@ -116,11 +116,15 @@ def prepare(service: Service, headers: Mapping[str, str], body: ChatRequest) -> 
     request_id = common.reply_id("chatcmpl", body, headers)
     try:
         params = common.sampling_params(service, body, **decided)
-        requests = common.admit(service, body, headers, [prompt], params, request_id=request_id, add_special_tokens=False)
+        requests = common.admit(
+            service, body, headers, [prompt], params, request_id=request_id, add_special_tokens=False
+        )
     except ValidationError as error:  # under the names that this API has for them
         parameter = {"prompt": "messages", "logprobs": "top_logprobs"}.get(error.parameter or "", error.parameter)
         raise ApiError(400, str(error), parameter=parameter) from None
-    return Generation(requests, _Writer(service, body, Envelope(service, body, request_id, requests)), bool(body.stream))
+    return Generation(
+        requests, _Writer(service, body, Envelope(service, body, request_id, requests)), bool(body.stream)
+    )
 
 
 def _check_combinations(body: ChatRequest) -> None:
@@ -157,7 +161,9 @@ class _Writer:
         ]
         prompt_token_ids = output.prompt_token_ids if self._body.return_token_ids else None
         prompt_logprobs = common.finite_prompt_logprobs(output.prompt_logprobs)
-        return ChatCompletion(*self._envelope.fields, choices, self._envelope.usage(), prompt_token_ids, prompt_logprobs)
+        return ChatCompletion(
+            *self._envelope.fields, choices, self._envelope.usage(), prompt_token_ids, prompt_logprobs
+        )
 
     def events(self, prompt_index: int, delta: RequestOutput) -> list[ChatChunk]:
         chunks = [] if self._has_begun else self._openings(delta)

@@ -85,13 +85,22 @@ class GenerationFields(SamplingFields, kw_only=True):
     vllm_xargs: Any = None
 
 
-_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
+_CONSTRAINTS = (
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structural_tag",
+)
 
 
 def refuse_unsupported(body: GenerationFields, *more_names: str) -> None:
     """A field that would change the reply is never dropped in silence."""
     if body.response_format is not None and body.response_format.type != "text":
-        raise checks.refusal("response_format", "of type 'text', as output is not constrained", body.response_format.type)
+        raise checks.refusal(
+            "response_format", "of type 'text', as output is not constrained", body.response_format.type
+        )
     for name in (*_CONSTRAINTS, "logits_processors", "kv_transfer_params", "vllm_xargs", *more_names):
         if getattr(body, name) or (name == "guided_json" and body.guided_json is not None):  # {} is a schema too
             raise ValidationError(f"{name} is not supported. Remove it.", parameter=name)

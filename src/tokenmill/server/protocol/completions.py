@@ -22,7 +22,7 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(GenerationFields, kw_only=True):
-    prompt: Annotated[str | list[int | str | list[int]]("Text, token ids, or a list of either.")]
+    prompt: Annotated[str | list[int | str | list[int]], Meta(description="Text, token ids, or a list of either.")]
     logprobs: int | None = None
     suffix: str | None = None
     prompt_embeds: Any = None

@@ -50,7 +50,7 @@ def tokenize(service: Service, body: TokenizeRequest) -> Tokens:
     text = conversation.render(service, body, body.tools) if body.prompt is None else checks.text("prompt", body.prompt)
     add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
     token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-    spellings = list(map(tokenizer.pipeline.id_to_token, token_ids)) if body.return_token_strs else None
+    spellings = [str(tokenizer.pipeline.id_to_token(each)) for each in token_ids] if body.return_token_strs else None
     return Tokens(len(token_ids), service.engine.max_model_len, token_ids, spellings)
 
 

@@ -1,0 +1,80 @@
+"""The real engine process, scheduler and all, with a parrot in place of the model: it repeats its prompt for ever.
+
+`python -m tests.server.stand_in serve MODEL ...` is `tokenmill serve` on it. It needs no weights and no torch, and
+its steps take STAND_IN_STEP_SECONDS. Some `logit_bias` values make a job misbehave: see MISHAPS.
+"""
+
+import os
+import sys
+import time
+import types
+
+from tokenmill.plan import NO_TOKEN, Limits, StepResult, TokenScore
+
+MODULE = "tests.server.stand_in"
+MISHAPS = {
+    "nan": 0.11,
+    "raise": 0.22,
+    "hang": 0.33,
+    "slow": 0.44,
+}  # the bias on token 0; each begins at the third token
+SLOW_STEP_SECONDS = 0.02
+
+
+class Parrot:
+    """Token i has logprob -i and rank i + 1, except that token 0 has minus infinity."""
+
+    model = types.SimpleNamespace(rotary=None)
+    kernels = types.SimpleNamespace(device=types.SimpleNamespace(type="cpu"), dtype="float32", close=lambda: None)
+    step_seconds = float(os.environ.get("STAND_IN_STEP_SECONDS", 0))
+
+    def launch(self, plan):
+        result, self._pause = StepResult([]), self.step_seconds
+        for chunk in plan.chunks:
+            job = chunk.job
+            if chunk.scored:
+                following = job.prompt_token_ids[chunk.scored.start + 1 : chunk.scored.stop + 1]
+                result.prompt_scores[job.id] = [score(token, job.sampling.prompt_logprobs) for token in following]
+            if chunk.samples:
+                result.token_ids.append(self._draw(job, chunk.end - len(job.prompt_token_ids)))
+                if job.sampling.logprobs is not None:
+                    result.scores[job.id] = score(result.token_ids[-1], job.sampling.logprobs)
+        if self._pause:
+            time.sleep(self._pause)
+        return types.SimpleNamespace(wait=lambda: result)
+
+    def _draw(self, job, index):
+        mishap = job.sampling.edits and index >= 2 and job.sampling.edits.logit_bias.get(0)
+        if mishap == MISHAPS["nan"]:
+            return NO_TOKEN
+        if mishap == MISHAPS["raise"]:
+            raise RuntimeError("the card fell off the bus")
+        if mishap in (MISHAPS["hang"], MISHAPS["slow"]):
+            self._pause = 3600 if mishap == MISHAPS["hang"] else SLOW_STEP_SECONDS
+        return job.prompt_token_ids[index % len(job.prompt_token_ids)]
+
+
+def score(token_id, count):
+    logprobs = [-float(token) if token else -float("inf") for token in (token_id, *range(count))]
+    return TokenScore(logprobs[0], token_id + 1, list(range(count)), logprobs[1:])
+
+
+def start_runner(config):
+    args = config.args
+    time.sleep(float(os.environ.get("STAND_IN_LOAD_SECONDS", 0)))
+    length, sequences = args.max_model_len or config.model.context_length, args.max_num_seqs or 256
+    blocks = args.num_gpu_blocks_override or sequences * -(-length // 16)
+    return Parrot(), Limits(length, sequences, args.max_num_batched_tokens or 8192, blocks, 16)
+
+
+if __name__ == "__main__":
+    if sys.argv[1].isdecimal():  # the socket's descriptor: this is the child
+        sys.modules["tokenmill.core.startup"] = types.SimpleNamespace(start_runner=start_runner)
+        sys.modules["tokenmill.runner.runner"] = types.SimpleNamespace(StepInFlight=None)
+        from tokenmill.core.process import main
+    else:
+        from tokenmill.api import child
+        from tokenmill.cli.main import main
+
+        child.ENGINE_MODULE = MODULE
+    sys.exit(main())
