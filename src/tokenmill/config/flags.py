@@ -1,52 +1,79 @@
-"""The engine's arguments as command-line flags."""
+"""Arguments as command-line flags. A flag that is not given leaves no attribute behind."""
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenmill.config import kinds
+from tokenmill.config.arguments import Arguments
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.vllm_options import VLLM_OPTIONS
 
-_SHORT_FLAGS = {
+TAKES_JSON = "JSON"  # the metavar of a flag that may be given key by key, as in --hf-overrides.rope_theta 1e6
+SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
+    "decode_context_parallel_size": "-dcp",
+    "prefill_context_parallel_size": "-pcp",
     "data_parallel_size": "-dp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_start_rank": "-dpr",
+    "data_parallel_address": "-dpa",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_external_lb": "-dpe",
+    "enable_expert_parallel": "-ep",
+    "api_server_count": "-asc",
     "quantization": "-q",
     "optimization_level": "-O",
+    "compilation_config": "-cc",
+    "attention_config": "-ac",
+    "speculative_config": "-sc",
+}
+_FORMS: dict[kinds.Form, dict[str, Any]] = {
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "value": {},
+    "optional": {"nargs": "?", "const": True},
+    "list": {"nargs": "+"},
+    "repeated": {"action": "append"},
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Add a flag for every engine argument, vLLM's included. A flag that is not given leaves no attribute behind."""
-    group = parser.add_argument_group("engine")
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, arguments: type[Arguments], *, skip: Collection[str] = ()
+) -> None:
+    """Add a flag for every name that `arguments` answers. The help shows only those that do something."""
+    group = parser.add_argument_group(title)
 
-    def add(name: str, help: str, **how: Any) -> None:
+    def add(name: str, form: kinds.Form, help: str, **taking: Any) -> None:
         dashed = name.replace("_", "-")
-        short = [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
-        group.add_argument(f"--{dashed}", *short, dest=name, default=argparse.SUPPRESS, help=help, **how)
+        short = [SHORT_FLAGS[name]] if name in SHORT_FLAGS else []
+        common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+        how = common | _FORMS[form] | ({} if form == "switch" else taking)
+        group.add_argument(f"--{dashed}", *short, help=help, **how)
         if dashed != name:
-            group.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
-        if how.get("action") is argparse.BooleanOptionalAction:
-            group.add_argument(
-                f"--no_{name}", dest=name, action="store_false", default=argparse.SUPPRESS, help=argparse.SUPPRESS
-            )
+            group.add_argument(f"--{name}", help=argparse.SUPPRESS, **how)
+        if form == "switch":
+            group.add_argument(f"--no_{name}", action="store_false", help=argparse.SUPPRESS, **common)
 
-    for name, option in EngineArgs.options().items():
-        help = option.help if option.default is None else f"{option.help} Default: {option.default}."
-        if option.kind is kinds.SWITCH:
-            add(name, help, action=argparse.BooleanOptionalAction)
-        elif option.kind is kinds.TOKEN:
-            add(name, help, nargs="?", const=True, metavar="TOKEN")
-        else:
-            add(name, f"{help} Takes {option.kind.description}.", type=_reader(option.kind), metavar="VALUE")
+    for name, option in arguments.options().items():
+        kind = option.kind
+        help = option.help if option.default in (None, []) else f"{option.help} Default: {option.default}."
+        if kind.form == "value":
+            metavar = TAKES_JSON if kind.parse is json.loads else "VALUE"
+            add(name, kind.form, f"{help} Takes {kind.description}.", type=_reader(kind), metavar=metavar)
+        else:  # no reader, since argparse would print a secret that one refuses
+            add(name, kind.form, help, metavar="SECRET" if option.secret else "NAME")
 
-    for name, vllm_option in VLLM_OPTIONS.items():
-        if vllm_option.form == "switch":
-            add(name, argparse.SUPPRESS, action=argparse.BooleanOptionalAction)
-        else:
-            add(name, argparse.SUPPRESS, type=_json_or_text, nargs="+" if vllm_option.form == "list" else None)
+    for name, vllm_option in arguments.vllm_options.items():
+        if name not in skip:
+            add(name, vllm_option.form, argparse.SUPPRESS, type=json_or_text, metavar=TAKES_JSON)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, "engine", EngineArgs)
 
 
 def engine_args_from(namespace: argparse.Namespace) -> EngineArgs:
@@ -57,15 +84,15 @@ def _reader(kind: kinds.Kind) -> Callable[[str], Any]:
     def read(text: str) -> Any:
         try:
             return None if text == "None" else kind.normalise(kind.parse(text))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RecursionError):
             in_json = ", in JSON" if kind.parse is json.loads else ""
-            raise argparse.ArgumentTypeError(f"must be {kind.description}{in_json}, not {text!r}") from None
+            raise argparse.ArgumentTypeError(f"must be {kind.description}{in_json}, not {text[:200]!r}") from None
 
     return read
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
-        return None if text == "None" else text
+    except (ValueError, RecursionError):
+        return {"None": None, "True": True, "False": False}.get(text, text)

@@ -7,9 +7,12 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from tokenmill import checks
+
+# What follows a flag: nothing, one word, a word or none, several words, or one word each time that it is repeated.
+Form = Literal["switch", "value", "optional", "list", "repeated"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Kind:
     description: str  # completes "<option> must be ..."
     normalise: Callable[[Any], Any]  # raises ValueError or TypeError for a value of another kind
     parse: Callable[[str], Any] = str  # a flag's text, into what `normalise` takes
+    form: Form = "value"
 
 
 def _require(condition: object) -> None:
@@ -78,6 +82,22 @@ def _text(value: Any) -> str:
     return text
 
 
+def _texts(value: Any) -> list[str]:
+    return [_text(each) for each in ([value] if isinstance(value, str) else checks.items("", value, "strings"))]
+
+
+def _keys(value: Any) -> list[str]:
+    keys = [key.strip() for key in _texts(value)]  # a secret from a file often ends in a line break; a header cannot
+    _require(all(key and key.isprintable() for key in keys))
+    return keys
+
+
+def _json_or_commas(text: str) -> Any:
+    if text.lstrip().startswith("["):
+        return json.loads(text)
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
 def _token(value: Any) -> str | bool:
     return value if isinstance(value, bool) else _text(value)
 
@@ -93,7 +113,7 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-SWITCH = Kind("true or false", lambda value: checks.switch("", value))
+SWITCH = Kind("true or false", lambda value: checks.switch("", value), form="switch")
 POSITIVE = Kind("a positive integer", integer(1).normalise, int)
 NUMBER = Kind("a number", _number, float)
 POSITIVE_NUMBER = Kind("a positive number", _positive_number, float)
@@ -101,7 +121,13 @@ FRACTION = Kind("a number above 0 and at most 1", _fraction, float)
 SIZE = Kind("a positive integer (8k is 8000, 8K is 8192)", _size)
 LENGTH = Kind("auto or a positive integer (32k is 32000, 32K is 32768)", _length)
 TEXT = Kind("a non-empty string", _text)
-TOKEN = Kind("a string, true or false", _token)
+TOKEN = Kind("a string, true or false", _token, form="optional")
+TEXT_OR_EMPTY = Kind("a string", lambda value: None if value == "" else _text(value))
+SECONDS = Kind("a number of seconds from 0 to 1000000", lambda value: checks.number("", value, 0, 1e6), float)
+NAMES = Kind("one or more non-empty names", _texts, form="list")
+KEYS = Kind("one or more keys, each printable and not empty", _keys, form="list")
+IMPORT_PATHS = Kind("a name such as module.name", _texts, form="repeated")
+STRINGS = Kind("a list of strings, in JSON or separated by commas", _texts, _json_or_commas)
 DEVICE = Kind("auto, cpu, cuda or cuda:N", _device)
 MAPPING = Kind("a dict", _mapping, json.loads)
 MAPPING_OR_FUNCTION = Kind(

@@ -1,14 +1,12 @@
 """The engine's arguments. Python keywords, flags and docs/engine-arguments.md all come from this one definition."""
 
 import argparse
-import dataclasses
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from tokenmill import checks
 from tokenmill.config import kinds
+from tokenmill.config.arguments import Arguments, option
 from tokenmill.config.model import DTypeName
 from tokenmill.config.vllm_options import VLLM_OPTIONS
 from tokenmill.errors import ValidationError
@@ -19,21 +17,12 @@ BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at
 _Args = TypeVar("_Args", bound="EngineArgs")
 
 
-@dataclass(frozen=True)
-class Option:
-    kind: kinds.Kind
-    default: Any
-    help: str
-    secret: bool  # its value is never printed
-
-
-def option(kind: kinds.Kind, default: Any, help: str, *, secret: bool = False) -> Any:
-    return dataclasses.field(default=default, repr=not secret, metadata={"option": Option(kind, default, help, secret)})
-
-
 @dataclass(init=False)
-class EngineArgs:
+class EngineArgs(Arguments):
     """Every value is checked and normalised when it is set. None stands for the default."""
+
+    description = "an engine argument"
+    vllm_options = VLLM_OPTIONS
 
     model: str = option(kinds.TEXT, None, "A repository on the Hugging Face Hub, or a folder. Required.")
     tokenizer: str | None = option(kinds.TEXT, None, "The tokenizer's repository or folder. Unset: the model's.")
@@ -130,8 +119,7 @@ class EngineArgs:
     use_tqdm_on_load: bool = option(kinds.SWITCH, True, "Show a progress bar while weights are read.")
 
     def __init__(self, model: Any = None, **keywords: Any) -> None:
-        for name, value in (dict.fromkeys(self.options()) | keywords | {"model": model}).items():
-            setattr(self, name, value)
+        super().__init__(model=model, **keywords)
 
     @classmethod
     def from_keywords(cls: type[_Args], **keywords: Any) -> _Args:
@@ -147,38 +135,13 @@ class EngineArgs:
     @classmethod
     def from_cli_args(cls: type[_Args], args: argparse.Namespace) -> _Args:
         """Takes the engine's arguments out of a namespace that may hold a script's own too."""
-        names = cls.options().keys() | VLLM_OPTIONS.keys()
+        names = cls.names()
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
-    @classmethod
-    def options(cls) -> dict[str, Option]:
-        return {field.name: field.metadata["option"] for field in dataclasses.fields(cls)}
-
     def __setattr__(self, name: str, value: Any) -> None:
-        options = self.options()
-        if name in options:
-            super().__setattr__(name, _checked(name, options[name], value))
-        elif name in VLLM_OPTIONS:
-            VLLM_OPTIONS[name].answer(name, value)
-        else:
-            nearest = difflib.get_close_matches(name, options, 1, 0.8) or difflib.get_close_matches(
-                name, [*options, *VLLM_OPTIONS], 1
-            )
-            remedy = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
-            raise ValidationError(f"{name!r} is not an engine argument; {remedy}", parameter=name)
-
-
-def _checked(name: str, option: Option, value: Any) -> Any:
-    if value is None:
-        if name == "model":
+        if name == "model" and value is None:
             raise ValidationError("No model was given; name a Hugging Face repository or a folder.", parameter=name)
-        return option.default
-    try:
-        value = option.kind.normalise(value)
-    except (TypeError, ValueError):
-        raise checks.refusal(name, option.kind.description, type(value) if option.secret else value) from None
-    if name == "block_size" and value % BLOCK_SIZE_MULTIPLE:
-        rounded = value + -value % BLOCK_SIZE_MULTIPLE
-        logger.info("block_size=%d is rounded up to %d, a multiple of %d.", value, rounded, BLOCK_SIZE_MULTIPLE)
-        return rounded
-    return value
+        super().__setattr__(name, value)
+        if name == "block_size" and (size := self.block_size) and size % BLOCK_SIZE_MULTIPLE:
+            self.block_size = rounded = size + -size % BLOCK_SIZE_MULTIPLE
+            logger.info("block_size=%d is rounded up to %d, a multiple of %d.", size, rounded, BLOCK_SIZE_MULTIPLE)

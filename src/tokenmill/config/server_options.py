@@ -1,45 +1,94 @@
-"""The server's own arguments."""
+"""The server's own arguments. Its flags, the keys of --config and docs/server-arguments.md all come from here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.config import kinds
+from tokenmill.config.arguments import Arguments, option
+from tokenmill.config.vllm_server_options import VLLM_SERVER_OPTIONS
 
-@dataclass
-class ServerArgs:
-    host: str | None = None
-    port: int = 8000
-    uds: str | None = None
-    api_key: list[str] = field(default_factory=list, repr=False)
-    served_model_name: list[str] = field(default_factory=list)
-    root_path: str | None = None
-    middleware: list[str] = field(default_factory=list)
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    ssl_ca_certs: str | None = None
-    ssl_cert_reqs: int = 0
-    ssl_ciphers: str | None = None
-    allow_credentials: bool = False
-    allowed_origins: list[str] = field(default_factory=list)
-    allowed_methods: list[str] = field(default_factory=lambda: ["*"])
-    allowed_headers: list[str] = field(default_factory=lambda: ["*"])
-    chat_template_content_format: str = "auto"
-    default_chat_template_kwargs: dict[str, Any] | None = None
-    trust_request_chat_template: bool = False
-    exclude_tools_when_tool_choice_none: bool = False
-    response_role: str = "assistant"
-    return_tokens_as_token_ids: bool = False
-    enable_prompt_tokens_details: bool = False
-    enable_force_include_usage: bool = False
-    enable_request_id_headers: bool = False
-    disable_fastapi_docs: bool = False
-    uvicorn_log_level: str = "info"
-    disable_uvicorn_access_log: bool = False
-    disable_access_log_for_endpoints: list[str] = field(default_factory=list)
-    disable_log_stats: bool = False
-    enable_log_requests: bool = False
-    enable_log_outputs: bool = False
-    max_log_len: int | None = None
-    otlp_traces_endpoint: str | None = None
-    max_num_queued_reqs: int = 8192
-    max_num_queued_tokens: int = 16 * 2**20
-    shutdown_timeout: float = 30.0
+
+@dataclass(init=False)
+class ServerArgs(Arguments):
+    description = "a server argument"
+    vllm_options = VLLM_SERVER_OPTIONS
+
+    host: str | None = option(kinds.TEXT_OR_EMPTY, None, "The address to listen on. Unset: every IPv4 interface.")
+    port: int = option(kinds.integer(0, 65535), 8000, "The port to listen on. With 0, the system picks a free one.")
+    uds: str | None = option(kinds.TEXT, None, "A Unix socket to listen on, in place of the host and port.")
+    api_key: list[str] = option(
+        kinds.KEYS,
+        [],
+        "Clients must send one of these as a bearer token. Unset: TOKENMILL_API_KEY, or else no key is asked for.",
+        secret=True,
+    )
+    served_model_name: list[str] = option(
+        kinds.NAMES, [], "The names that clients call the model by. Metrics use the first. Unset: the model, as given."
+    )
+    root_path: str | None = option(kinds.TEXT_OR_EMPTY, None, "The prefix under which a proxy shows the server.")
+    middleware: list[str] = option(
+        kinds.IMPORT_PATHS, [], "An ASGI class, or an async function of the request and call_next. May be repeated."
+    )
+    ssl_keyfile: str | None = option(kinds.TEXT, None, "The private key, if the certificate's file does not hold it.")
+    ssl_certfile: str | None = option(kinds.TEXT, None, "A certificate in PEM form. It turns on HTTPS.")
+    ssl_ca_certs: str | None = option(kinds.TEXT, None, "The authorities that clients' certificates must come from.")
+    ssl_cert_reqs: int = option(
+        kinds.integer(0, 2), 0, "A client's certificate is not asked for (0), optional (1) or required (2)."
+    )
+    ssl_ciphers: str | None = option(kinds.TEXT, None, "OpenSSL's cipher list, for TLS 1.2. Unset: Python's choice.")
+    allow_credentials: bool = option(kinds.SWITCH, False, "Let pages of the allowed origins send cookies.")
+    allowed_origins: list[str] = option(
+        kinds.STRINGS, [], "The origins whose pages may call the server (CORS); * is all. Unset: none."
+    )
+    allowed_methods: list[str] = option(kinds.STRINGS, ["*"], "The methods that those pages may use.")
+    allowed_headers: list[str] = option(kinds.STRINGS, ["*"], "The headers that those pages may send.")
+    chat_template_content_format: str = option(
+        kinds.choice("auto", "string", "openai"),
+        "auto",
+        "Whether the template gets a message's content as a string or as parts. With auto, the template decides.",
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        kinds.MAPPING,
+        None,
+        "Variables for the chat template. A request's chat_template_kwargs replace them one by one.",
+    )
+    trust_request_chat_template: bool = option(kinds.SWITCH, False, "Let a request bring its own chat template.")
+    exclude_tools_when_tool_choice_none: bool = option(
+        kinds.SWITCH, False, "Leave a request's tools out of the prompt when its tool_choice is none."
+    )
+    response_role: str = option(kinds.TEXT, "assistant", "The role of a reply that begins a new message.")
+    return_tokens_as_token_ids: bool = option(kinds.SWITCH, False, "Spell the tokens in logprobs as token_id:N.")
+    enable_prompt_tokens_details: bool = option(
+        kinds.SWITCH, False, "Say in usage how many of the prompt's tokens came from the cache."
+    )
+    enable_force_include_usage: bool = option(kinds.SWITCH, False, "Put usage in every stream, asked for or not.")
+    enable_request_id_headers: bool = option(kinds.SWITCH, False, "Put X-Request-Id on every response.")
+    disable_fastapi_docs: bool = option(kinds.SWITCH, False, "Serve no /openapi.json.")
+    log_level: str | None = option(
+        kinds.choice("debug", "info", "warning", "error", "critical"),
+        None,
+        "How much the server and its engine log. Unset: TOKENMILL_LOGGING_LEVEL, or else info.",
+    )
+    uvicorn_log_level: str = option(
+        kinds.choice("trace", "debug", "info", "warning", "error", "critical"),
+        "info",
+        "How much the HTTP layer logs. From warning up there are no access lines.",
+    )
+    disable_uvicorn_access_log: bool = option(kinds.SWITCH, False, "Log no access lines.")
+    disable_access_log_for_endpoints: list[str] = option(
+        kinds.STRINGS, [], "Paths that leave no access line. Probes and scrapes never leave one."
+    )
+    disable_log_stats: bool = option(kinds.SWITCH, False, "Log no line of statistics under load.")
+    enable_log_requests: bool = option(kinds.SWITCH, False, "Log each request, with its prompt.")
+    enable_log_outputs: bool = option(kinds.SWITCH, False, "Log each reply, with its text.")
+    max_log_len: int | None = option(
+        kinds.integer(0), None, "The most characters or token ids of a prompt or reply in the log. Unset: all."
+    )
+    otlp_traces_endpoint: str | None = option(
+        kinds.TEXT, None, "Send a trace of each request to this OpenTelemetry collector. Needs tokenmill[otel]."
+    )
+    max_num_queued_reqs: int = option(
+        kinds.POSITIVE, 8192, "The most sequences that may wait or run. Past it, a request is turned away at once."
+    )
+    max_num_queued_tokens: int = option(kinds.SIZE, 16 * 2**20, "The same limit, on the tokens of their prompts.")
+    shutdown_timeout: float = option(kinds.SECONDS, 30.0, "How long running requests have to finish after SIGTERM.")

@@ -1,56 +1,9 @@
-"""The engine arguments of vLLM 0.4 to 0.35 that Tokenmill does not have, and the answer that each gets.
+"""The engine arguments of vLLM 0.4 to 0.35 that Tokenmill does not have, and the answer that each gets."""
 
-One that asks for a missing feature is refused. One that cannot change a result here gets a line of notice.
-A neutral value, which asks for nothing, passes in silence.
-"""
+from tokenmill.config.vllm_table import VllmTable
 
-import reprlib
-from dataclasses import dataclass
-from typing import Any, Literal
-
-from tokenmill.errors import ValidationError
-from tokenmill.logs import logger
-
-
-@dataclass(frozen=True)
-class VllmOption:
-    refused: bool
-    reason: str
-    form: Literal["switch", "value", "list"]  # what follows its flag: nothing, one word, or several
-    neutral: tuple[Any, ...]  # beside None and empty containers
-
-    def answer(self, name: str, value: Any) -> None:
-        if value is None or value in (*self.neutral, {}, [], ()):
-            return
-        if not self.refused:
-            logger.info("%s is ignored: %s.", name, self.reason)
-            return
-        remedy = f"remove it or pass {self.neutral[0]!r}" if self.neutral else "remove it"
-        raise ValidationError(
-            f"{name}={reprlib.repr(value)} is not supported: {self.reason}; {remedy}.", parameter=name
-        )
-
-
-VLLM_OPTIONS: dict[str, VllmOption] = {}
-
-
-def _declare(refused: bool, reason: str, switches: str, values: str, lists: str, neutral: dict[str, Any]) -> None:
-    """Names come as words of a string or, where they have neutral values (one, or a tuple), as keys of `neutral`."""
-    VLLM_OPTIONS.update(dict.fromkeys(switches.split(), VllmOption(refused, reason, "switch", (False,))))
-    VLLM_OPTIONS.update(dict.fromkeys(values.split(), VllmOption(refused, reason, "value", ())))
-    VLLM_OPTIONS.update(dict.fromkeys(lists.split(), VllmOption(refused, reason, "list", ())))
-    for name, given in neutral.items():
-        allowed = given if isinstance(given, tuple) else (given,)
-        VLLM_OPTIONS[name] = VllmOption(refused, reason, "switch" if isinstance(allowed[0], bool) else "value", allowed)
-
-
-def _refuse(reason: str, *, switches: str = "", values: str = "", lists: str = "", **neutral: Any) -> None:
-    _declare(True, reason, switches, values, lists, neutral)
-
-
-def _ignore(reason: str, *, switches: str = "", values: str = "", lists: str = "", **neutral: Any) -> None:
-    _declare(False, reason, switches, values, lists, neutral)
-
+VLLM_OPTIONS = VllmTable()
+_refuse, _ignore = VLLM_OPTIONS.refuse, VLLM_OPTIONS.ignore
 
 _refuse(
     "an engine runs on one device",
