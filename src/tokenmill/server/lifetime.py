@@ -25,6 +25,7 @@ from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.logs import logger
 from tokenmill.server import listener
 from tokenmill.server.app import connect, create_app
+from tokenmill.server.connection import Connection
 from tokenmill.server.service import Service
 
 LINGER_SECONDS = 2  # after the engine's death, so that a probe can see the 503
@@ -73,6 +74,7 @@ def _uvicorn_config(app: Starlette, args: ServerArgs) -> uvicorn.Config:
     uvicorns.handlers, uvicorns.propagate = [_Relay()], False
     config = uvicorn.Config(
         app,
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -1,6 +1,7 @@
 """What one HTTP request may ask for. Each is far above real use; the queue's limits are flags."""
 
 MAX_BODY_BYTES = 16 * 2**20  # a million tokens are about 4 MB as text, and 7 MB as ids
+MAX_HEADER_BYTES = 256 * 2**10
 MAX_NESTING = 64
 MAX_PROMPTS = 2048
 MAX_CHOICES = 1024  # n

@@ -9,7 +9,6 @@ from tokenmill import checks
 from tokenmill.api.intake import required
 from tokenmill.errors import ValidationError
 from tokenmill.outputs import CompletionOutput, Logprob, PromptLogprobs, RequestOutput
-from tokenmill.server.errors import ApiError
 from tokenmill.server.generation import Generation
 from tokenmill.server.protocol import common, conversation
 from tokenmill.server.protocol.common import Envelope, GenerationFields, Usage, by_rank, finite, token_label
@@ -114,14 +113,11 @@ def prepare(service: Service, headers: Mapping[str, str], body: ChatRequest) -> 
     tools = None if service.args.exclude_tools_when_tool_choice_none else body.tools
     prompt = {"prompt": conversation.render(service, body, tools, **variables)}
     request_id = common.reply_id("chatcmpl", body, headers)
-    try:
+    with common.naming_fields(prompt="messages", logprobs="top_logprobs"):
         params = common.sampling_params(service, body, **decided)
         requests = common.admit(
             service, body, headers, [prompt], params, request_id=request_id, add_special_tokens=False
         )
-    except ValidationError as error:  # under the names that this API has for them
-        parameter = {"prompt": "messages", "logprobs": "top_logprobs"}.get(error.parameter or "", error.parameter)
-        raise ApiError(400, str(error), parameter=parameter) from None
     return Generation(
         requests, _Writer(service, body, Envelope(service, body, request_id, requests)), bool(body.stream)
     )

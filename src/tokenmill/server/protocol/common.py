@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -110,6 +111,8 @@ def sampling_params(service: Service, body: GenerationFields, **decided: Any) ->
     given = {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(body, name)) is not None}
     if given.get("stop") == "":  # some clients send it for none
         del given["stop"]
+    if body.logit_bias:  # from_optional clamps too, but only what SamplingParams takes
+        given["logit_bias"] = {token: min(bias, 100.0) for token, bias in body.logit_bias.items()}
     return SamplingParams.from_optional(**service.engine.config.generation.sampling_defaults | given | decided)
 
 
@@ -125,6 +128,16 @@ def reply_id(prefix: str, body: GenerationFields, headers: Mapping[str, str]) ->
     if chosen and not (chosen.isprintable() and len(chosen) <= limits.MAX_REQUEST_ID_CHARACTERS):
         raise checks.refusal("request_id", f"at most {limits.MAX_REQUEST_ID_CHARACTERS} printable characters", chosen)
     return f"{prefix}-{chosen or uuid.uuid4().hex}"
+
+
+@contextmanager
+def naming_fields(**field_of_parameter: str) -> Iterator[None]:
+    """Puts a refusal under the name that the route has for its cause."""
+    try:
+        yield
+    except ValidationError as error:
+        error.parameter = field_of_parameter.get(error.parameter or "", error.parameter)
+        raise
 
 
 def admit(

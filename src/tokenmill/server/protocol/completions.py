@@ -70,7 +70,8 @@ def prepare(service: Service, headers: Mapping[str, str], body: CompletionReques
         params.prompt_logprobs = -1 if -1 in counts else max(counts)
 
     request_id = common.reply_id("cmpl", body, headers)
-    requests = common.admit(service, body, headers, prompts, params, request_id=request_id, add_special_tokens=True)
+    with common.naming_fields(prompt_token_ids="prompt"):
+        requests = common.admit(service, body, headers, prompts, params, request_id=request_id, add_special_tokens=True)
     writer = _Writer(service, body, Envelope(service, body, request_id, requests), requests)
     return Generation(requests, writer, bool(body.stream))
 
