@@ -30,7 +30,7 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff format .
 
 docs: $(VENV)/.installed
-	$(BIN)/python tools/engine_arguments_page.py > docs/engine-arguments.md
+	$(BIN)/python tools/reference_pages.py
 
 # Compiles the GPU kernels for each card, with no GPU, and checks their shared memory.
 test-cards: $(VENV)/.installed-dev

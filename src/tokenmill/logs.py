@@ -1,16 +1,21 @@
 """What Tokenmill says while it works: log lines and progress bars, both on stderr."""
 
+import json
 import logging
+import os
 import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.config.environment import setting, switch
+from tokenmill.errors import ValidationError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 logger = logging.getLogger("tokenmill")
+_LEVELS = ("DEBUG", "INFO", "WARNING", "WARN", "ERROR", "CRITICAL", "FATAL")
 
 
 def printable(text: str) -> str:
@@ -64,18 +69,58 @@ def _keep_to_one_line(record: logging.LogRecord) -> bool:
     return True
 
 
-def _configure() -> None:
-    logger.addFilter(_keep_to_one_line)
-    if not switch("CONFIGURE_LOGGING", default=True):
-        return
-    logger.addHandler(_StderrHandler())
-    logger.propagate = False
-    level = (setting("LOGGING_LEVEL") or "INFO").upper()
-    try:
-        logger.setLevel(level)
-    except ValueError:
-        logger.setLevel(logging.INFO)
+def set_level(level: str) -> None:
+    """For this process and, through the environment, for the engine's."""
+    os.environ["TOKENMILL_LOGGING_LEVEL"] = level
+    logger.setLevel(level.upper())
+
+
+def report_configuration() -> None:
+    """Says what was wrong with the logging variables. An import must not fail, and would say it in every process."""
+    if _file_fault is not None:
+        raise ValidationError(f"TOKENMILL_LOGGING_CONFIG_PATH (or VLLM_) {printable(_file_fault)}.")
+    if (level := _level()) not in _LEVELS:
         logger.warning("TOKENMILL_LOGGING_LEVEL (or VLLM_) is %r; use DEBUG, INFO, WARNING, ERROR or CRITICAL.", level)
 
 
-_configure()
+def _level() -> str:
+    return (setting("LOGGING_LEVEL") or "INFO").upper()
+
+
+def _apply_file(path: str) -> None:
+    """A file that was written for vLLM names its logger, its formatters and their field `fileinfo`."""
+    from logging.config import dictConfig
+
+    config = {"disable_existing_loggers": False} | json.loads(Path(path).expanduser().read_bytes())
+    if "vllm" in config.get("loggers", {}):
+        config["loggers"].setdefault(logger.name, config["loggers"].pop("vllm"))
+    for formatter in config.get("formatters", {}).values():
+        for key in ("class", "()"):
+            if formatter.get(key, "").startswith("vllm."):
+                del formatter[key]
+        if "format" in formatter:
+            formatter["format"] = formatter["format"].replace("%(fileinfo)", "%(filename)")
+    dictConfig(config)
+
+
+def _configure() -> str | None:
+    """Returns what is wrong with the file of the logging configuration, if anything is."""
+    logger.addFilter(_keep_to_one_line)
+    path, fault = setting("LOGGING_CONFIG_PATH"), None
+    if not switch("CONFIGURE_LOGGING", default=True):
+        return path and "is set while CONFIGURE_LOGGING is 0; unset one of them"
+    if path is not None:
+        try:
+            _apply_file(path)
+        except Exception as error:  # the file may name any class, with errors of its own
+            cause = f"{error}: {error.__cause__}" if error.__cause__ else error
+            fault = f"names {path!r}, which cannot be used ({cause}); name a JSON file for logging.config.dictConfig"
+    if path is None or fault is not None:
+        logger.addHandler(_StderrHandler())
+        logger.propagate = False
+    if path is None or setting("LOGGING_LEVEL"):
+        logger.setLevel(_level() if _level() in _LEVELS else logging.INFO)
+    return fault
+
+
+_file_fault = _configure()

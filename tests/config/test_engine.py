@@ -111,3 +111,15 @@ def test_bad_paths_and_files_are_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "lla')
     with refused("config.json is not valid JSON"):
         resolve(EngineArgs(tmp_path))
+
+
+def test_the_rope_arguments_are_short_for_overrides(tmp_path):
+    folder = write_model(tmp_path)
+    rope = {
+        "rope_theta": 5e5,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 128},
+    }
+    assert resolve(EngineArgs(folder, **rope)).model == resolve(EngineArgs(folder, hf_overrides=rope)).model
+    assert resolve(EngineArgs(folder, **rope, max_model_len=512)).model.rotary.theta == 5e5
+    with refused("rope_theta and hf_overrides"):
+        resolve(EngineArgs(folder, rope_theta=2, hf_overrides=rope))

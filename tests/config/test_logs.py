@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,6 +6,15 @@ import sys
 import pytest
 
 from tokenmill.logs import logger, progress_bar
+
+REPORT = """
+import sys
+from tokenmill import logs
+try:
+    logs.report_configuration()
+except ValueError as error:
+    print("refused:", error, file=sys.stderr)
+"""
 
 
 def stderr_of(script, **variables):
@@ -36,7 +46,28 @@ logger.warning("careful")
 
 
 def test_an_unknown_level_is_reported():
-    assert "LOGGING_LEVEL" in stderr_of("import tokenmill.logs", VLLM_LOGGING_LEVEL="loud")
+    assert "LOGGING_LEVEL" in stderr_of(REPORT, VLLM_LOGGING_LEVEL="loud")
+    assert stderr_of("import tokenmill.logs", VLLM_LOGGING_LEVEL="loud") == ""  # as in the engine's process
+
+
+def test_a_logging_file_written_for_vllm_applies(tmp_path):
+    config = {
+        "version": 1,
+        "formatters": {"f": {"class": "vllm.logging_utils.NewLineFormatter", "format": "%(fileinfo)s %(message)s"}},
+        "handlers": {"h": {"class": "logging.StreamHandler", "formatter": "f"}},
+        "loggers": {"vllm": {"handlers": ["h"], "level": "DEBUG", "propagate": False}},
+    }
+    (tmp_path / "log.json").write_text(json.dumps(config))
+    output = stderr_of(f"{REPORT}logs.logger.debug('ready')", VLLM_LOGGING_CONFIG_PATH=str(tmp_path / "log.json"))
+    assert output == "<string> ready\n"
+
+
+@pytest.mark.parametrize("content", [None, "[]", '{"version": 1, "handlers": {"h": {"class": "no.Such"}}}'])
+def test_a_logging_file_that_cannot_be_used_is_refused(tmp_path, content):
+    if content is not None:
+        (tmp_path / "log.json").write_text(content)
+    (line,) = stderr_of(REPORT, VLLM_LOGGING_CONFIG_PATH=str(tmp_path / "log.json")).splitlines()
+    assert line.startswith("refused: TOKENMILL_LOGGING_CONFIG_PATH")
 
 
 def test_a_users_text_cannot_add_lines_or_escapes(log_lines):

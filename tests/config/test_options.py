@@ -12,7 +12,7 @@ from tests.config.folders import refused
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.vllm_options import VLLM_OPTIONS
-from tools.engine_arguments_page import render
+from tools.reference_pages import pages
 
 
 def test_every_engine_argument_of_vllm_has_exactly_one_answer():
@@ -22,8 +22,9 @@ def test_every_engine_argument_of_vllm_has_exactly_one_answer():
     assert EngineArgs.options().keys() & VLLM_OPTIONS.keys() == set()
 
 
-def test_the_reference_page_is_current():
-    assert (Path(__file__).parents[2] / "docs/engine-arguments.md").read_text() == render(), "run `make docs`"
+def test_the_reference_pages_are_current():
+    for path, text in pages().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
 
 def test_none_and_neutral_values_give_the_defaults_in_silence(log_lines):

@@ -1,10 +1,8 @@
 """Reads the command line, runs a subcommand, and turns its errors into a line and an exit code."""
 
 import argparse
-import difflib
 import io
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +10,7 @@ from typing import NoReturn
 
 from tokenmill import __version__
 from tokenmill.cli import chat, generate, serve
+from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
@@ -54,8 +53,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     # The command's own parser reads the rest, as only then may flags stand between the model and a prompt.
     parser = commands.choices[chosen.command]
     _COMMANDS[chosen.command].add_flags(parser)
-    flags, unknown = parser.parse_known_intermixed_args(words[1:], chosen)
+    words = respell(words[1:], parser)
+    flags, unknown = parser.parse_known_intermixed_args(words, chosen)
     if unknown:
-        nearest = difflib.get_close_matches(unknown[0], re.findall(r"--[a-z-]+", parser.format_usage()), n=1)
-        parser.error(f"unknown argument {unknown[0]!r}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
+        # A misspelt flag pushes its value into the model's place, and the model out: the flag is the cause.
+        parser.error(describe_unknown(next((word for word in unknown if word[:1] == "-"), unknown[0]), words, parser))
     return flags

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tokenmill import checks
-from tokenmill.config.kinds import Kind
+from tokenmill.config.kinds import Form, Kind
 from tokenmill.config.vllm_table import VllmTable
 from tokenmill.errors import ValidationError
 
@@ -56,6 +56,11 @@ class Arguments:
     def names(cls) -> set[str]:
         """Every name that gets an answer."""
         return cls.options().keys() | cls.vllm_options.keys()
+
+    @classmethod
+    def forms(cls) -> dict[str, Form]:
+        ours = {name: option.kind.form for name, option in cls.options().items()}
+        return ours | {name: option.form for name, option in cls.vllm_options.items()}
 
     def __setattr__(self, name: str, value: Any) -> None:
         options = self.options()

@@ -10,8 +10,9 @@ from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles, locate
 from tokenmill.config.generation import GenerationConfig, generation_config
 from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
-from tokenmill.config.model_json import config_entries, model_config, report_idle_overrides
+from tokenmill.config.model_json import Overrides, config_entries, model_config, report_idle_overrides
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.variables import check_environment
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 
@@ -38,15 +39,27 @@ class EngineConfig:
 
 def resolve(args: EngineArgs) -> EngineConfig:
     """Find the model and check it against the arguments. Downloads the small files only."""
+    check_environment()
+    overrides = _overrides(args)
     files = _locate(args.model, args.revision, args)
-    config = _read_config(files, args)
+    config = _read_config(files, overrides)
     model = model_config(config)
     _check_max_model_len(args.max_model_len, model)
     generation = _read_generation(files, config, model, args)
-    if isinstance(args.hf_overrides, dict):
-        report_idle_overrides(config, args.hf_overrides)
+    if isinstance(overrides, dict):
+        report_idle_overrides(config, overrides)
     tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(files, args)
     return EngineConfig(copy.copy(args), model, files, tokenizer_folder, generation)
+
+
+def _overrides(args: EngineArgs) -> Overrides:
+    rotary = {name: value for name in ("rope_scaling", "rope_theta") if (value := getattr(args, name))}
+    if not rotary:
+        return args.hf_overrides
+    if callable(args.hf_overrides) or rotary.keys() & (args.hf_overrides or {}).keys():
+        name = next(iter(rotary))
+        raise ValidationError(f"{name} and hf_overrides may disagree; set it in hf_overrides alone.", parameter=name)
+    return (args.hf_overrides or {}) | rotary
 
 
 def _locate(source: str, revision: str | None, args: EngineArgs) -> ModelFiles:
@@ -56,7 +69,7 @@ def _locate(source: str, revision: str | None, args: EngineArgs) -> ModelFiles:
     return files
 
 
-def _read_config(files: ModelFiles, args: EngineArgs) -> Entries:
+def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
     if "adapter_config.json" in files.names:
         raise ModelError(
             f"{files.source!r} holds a PEFT adapter (adapter_config.json), and adapters are not supported; "
@@ -72,7 +85,7 @@ def _read_config(files: ModelFiles, args: EngineArgs) -> Entries:
                 "use the model's 16-bit checkpoint."
             )
     (path,) = files.fetch(["config.json"])
-    return config_entries(read_json(path), args.hf_overrides, files.source)
+    return config_entries(read_json(path), overrides, files.source)
 
 
 def _check_max_model_len(length: int | None, model: ModelConfig) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenmill.config.environment import switch
 from tokenmill.config.hub import Repository, Snapshot
 from tokenmill.errors import ModelError
 
@@ -44,6 +45,11 @@ def locate(source: str, *, revision: str | None, download_dir: str | None, token
         raise ModelError(f"Cannot open {source!r} ({error}); check the path and its permissions.") from None
     if not _REPOSITORY_NAME.fullmatch(source):
         raise ModelError(f"There is no folder {source!r}; check the path, or name a Hub repository as owner/name.")
+    if switch("USE_MODELSCOPE"):
+        raise ModelError(
+            f"TOKENMILL_USE_MODELSCOPE (or VLLM_) is set, and {source!r} cannot be fetched from ModelScope; download "
+            "it with `modelscope download` and name the folder, or unset the variable to use the Hugging Face Hub."
+        )
 
     snapshot, names = Repository(source, revision or "main", download_dir, token).open()
     return ModelFiles(source, snapshot.folder, _list_folder(snapshot.folder) if names is None else names, snapshot)

@@ -10,6 +10,7 @@ from tokenmill.config.arguments import Arguments
 from tokenmill.config.options import EngineArgs
 
 TAKES_JSON = "JSON"  # the metavar of a flag that may be given key by key, as in --hf-overrides.rope_theta 1e6
+TAKES_SECRET = "SECRET"  # and of one whose value is never printed
 SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
@@ -65,7 +66,7 @@ def add_flags(
             metavar = TAKES_JSON if kind.parse is json.loads else "VALUE"
             add(name, kind.form, f"{help} Takes {kind.description}.", type=_reader(kind), metavar=metavar)
         else:  # no reader, since argparse would print a secret that one refuses
-            add(name, kind.form, help, metavar="SECRET" if option.secret else "NAME")
+            add(name, kind.form, help, metavar=TAKES_SECRET if option.secret else "NAME")
 
     for name, vllm_option in arguments.vllm_options.items():
         if name not in skip:

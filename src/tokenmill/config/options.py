@@ -13,6 +13,7 @@ from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at a time
+_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 
 _Args = TypeVar("_Args", bound="EngineArgs")
 
@@ -51,10 +52,13 @@ class EngineArgs(Arguments):
         None,
         "Values that replace those of config.json. A function gets them as attributes of an object, and returns it.",
     )
+    rope_scaling: dict[str, Any] | None = option(kinds.MAPPING, None, "Short for this key of hf_overrides.")
+    rope_theta: float | None = option(kinds.POSITIVE_NUMBER, None, "Short for this key of hf_overrides.")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
-        kinds.choice("auto", "safetensors", "pt", "dummy", hf="auto"),
+        kinds.choice("auto", "safetensors", "pt", "dummy", hf="auto", **dict.fromkeys(_LOADERS, "safetensors")),
         "auto",
-        "Which weights to read: auto prefers safetensors, pt is pytorch_model.bin, and dummy makes random ones.",
+        "Which weights to read: auto prefers safetensors, pt is pytorch_model.bin, and dummy makes random ones. "
+        "The names of vLLM's other readers of safetensors stand for safetensors.",
     )
     dtype: Literal["auto"] | DTypeName = option(
         kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),

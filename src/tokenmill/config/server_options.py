@@ -6,6 +6,7 @@ from typing import Any
 from tokenmill.config import kinds
 from tokenmill.config.arguments import Arguments, option
 from tokenmill.config.vllm_server_options import VLLM_SERVER_OPTIONS
+from tokenmill.logs import logger
 
 
 @dataclass(init=False)
@@ -92,3 +93,20 @@ class ServerArgs(Arguments):
     )
     max_num_queued_tokens: int = option(kinds.SIZE, 16 * 2**20, "The same limit, on the tokens of their prompts.")
     shutdown_timeout: float = option(kinds.SECONDS, 30.0, "How long running requests have to finish after SIGTERM.")
+
+    def report_idle(self) -> None:
+        """A line for each argument that the others leave with no effect."""
+        logs_text = self.enable_log_requests or self.enable_log_outputs
+        for names, is_idle, reason in (
+            ("host port", self.uds, "the server listens on uds"),
+            ("allow_credentials allowed_methods allowed_headers", not self.allowed_origins, "allowed_origins is empty"),
+            (
+                "ssl_ca_certs",
+                self.ssl_certfile and not self.ssl_cert_reqs,
+                "with ssl_cert_reqs=0, no client is checked",
+            ),
+            ("max_log_len", not logs_text, "neither requests nor replies are logged"),
+        ):
+            for name in names.split():
+                if is_idle and getattr(self, name) != self.options()[name].default:
+                    logger.info("%s is ignored: %s.", name, reason)

@@ -48,10 +48,16 @@ _refuse(
 _refuse(
     "the sampler does not have this feature",
     switches="watermark return_sampling_mask enable_trace_replay",
-    values="watermark_config reasoning_config reasoning_parser reasoning_parser_plugin",
+    values="watermark_config",
     lists="logits_processors masked_token_ids",
     logprobs_mode="raw_logprobs",
-    enable_reasoning=False,
+)
+_refuse(
+    "reasoning is not parsed out of a reply",
+    switches="enable_reasoning",
+    values="reasoning_config",
+    reasoning_parser="",
+    reasoning_parser_plugin="",
 )
 _refuse(
     "weights and the KV cache stay on the device",
@@ -71,18 +77,25 @@ _refuse(
 _refuse(
     "the model is read from its own config.json, which hf_overrides can change",
     switches="disable_sliding_window",
-    values="hf_config_path rope_scaling rope_theta",
+    values="hf_config_path",
     config_format=("auto", "hf"),
 )
 
 _ignore(
     "it is obsolete in vLLM too",
-    switches="""worker_use_ray engine_use_ray use_v2_block_manager disable_log_requests disable_async_output_proc
-    multi_step_stream_outputs disable_cascade_attn disable_mm_preprocessor_cache calculate_kv_scales""",
+    switches="""worker_use_ray engine_use_ray use_v2_block_manager disable_async_output_proc
+    multi_step_stream_outputs disable_cascade_attn disable_mm_preprocessor_cache calculate_kv_scales
+    guided_decoding_disable_fallback guided_decoding_disable_any_whitespace
+    guided_decoding_disable_additional_properties enable_multimodal_encoder_data_parallel
+    speculative_disable_mqa_scorer disable_logprobs_during_spec_decoding enable_lora_bias""",
     values="""max_context_len_to_capture max_seq_len_to_capture num_lookahead_slots tokenizer_pool_size
     tokenizer_pool_type tokenizer_pool_extra_config lora_extra_vocab_size image_input_type image_token_id
     image_input_shape image_feature_size scheduler_delay_factor num_scheduler_steps preemption_mode max_paddings
-    speculative_max_model_len guided_decoding_backend max_num_partial_prefills max_long_partial_prefills""",
+    speculative_max_model_len guided_decoding_backend max_num_partial_prefills max_long_partial_prefills
+    speculative_draft_tensor_parallel_size speculative_disable_by_batch_size speculative_model_quantization
+    ngram_prompt_lookup_max ngram_prompt_lookup_min spec_decoding_acceptance_method max_prompt_adapters
+    typical_acceptance_sampler_posterior_threshold typical_acceptance_sampler_posterior_alpha max_prompt_adapter_token
+    long_lora_scaling_factors override_neuron_config override_attention_dtype logits_processor_pattern""",
     lists="cuda_graph_sizes",
     swap_space=0,
 )
@@ -158,19 +171,21 @@ _ignore(
     "it concerns recurrent layers, and no supported model has them",
     switches="enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm",
     values="""mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_philox_rounds mamba_prefill_backend
-    mamba_ssm_cache_dtype mamba_ssu_algorithm replayssm_buffer_len""",
+    mamba_cache_mode mamba_ssm_cache_dtype mamba_ssu_algorithm replayssm_buffer_len""",
 )
 _ignore(
-    "it concerns a server",
-    values="max_num_queued_reqs max_num_queued_tokens shutdown_timeout",
+    "only `tokenmill serve` reads it",
+    switches="enable_log_requests",
+    values="log_level max_log_len max_num_queued_reqs max_num_queued_tokens otlp_traces_endpoint shutdown_timeout",
     lists="served_model_name",
+    disable_log_requests=True,
+    disable_log_stats=True,
 )
 _ignore(
     "it concerns vLLM's logs, metrics or traces (TOKENMILL_LOGGING_LEVEL sets how much is logged)",
-    switches="""aggregate_engine_logging cudagraph_metrics enable_layerwise_nvtx_tracing enable_log_requests
+    switches="""aggregate_engine_logging cudagraph_metrics enable_layerwise_nvtx_tracing
     enable_logging_iteration_details enable_mfu_metrics jit_monitor_verbose kv_cache_metrics""",
-    values="""custom_histogram_buckets jit_monitor_mode kv_cache_metrics_sample log_level logging_config max_log_len
-    otlp_traces_endpoint per_request_spec_decode_metrics profiler_config show_hidden_metrics_for_version""",
+    values="""custom_histogram_buckets jit_monitor_mode kv_cache_metrics_sample logging_config
+    per_request_spec_decode_metrics profiler_config show_hidden_metrics_for_version""",
     lists="collect_detailed_traces",
-    disable_log_stats=(True, False),
 )

@@ -21,7 +21,7 @@ _refuse("give a template its settings with chat_template_kwargs", values="reason
 _refuse("certificates are read once, at the start", switches="enable_ssl_refresh")
 _refuse("there is no /tokenizer_info route", switches="enable_tokenizer_info_endpoint")
 _refuse("replies carry no timings (/metrics and traces have them)", switches="enable_per_request_metrics")
-_refuse("replies carry no fingerprint", values="fingerprint_value", fingerprint_mode="none")
+_refuse("replies carry no fingerprint", values="fingerprint_value")
 
 _ignore(
     "one front process serves one engine process",
@@ -41,6 +41,7 @@ _ignore(
     values="h11_max_header_count h11_max_incomplete_event_size max_tokenize_tokens",
 )
 _ignore("a stream carries only its events, with no comments between them", sse_keep_alive_interval=0)
+_ignore("replies carry no fingerprint", fingerprint_mode="none")
 _ignore("/load always counts requests", switches="enable_server_load_tracking")
 _ignore("a reply is logged whole, not piece by piece", switches="enable_log_deltas")
 _ignore("a fault of the server is always logged with its traceback", switches="log_error_stack")
