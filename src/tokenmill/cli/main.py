@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tokenmill import __version__
-from tokenmill.cli import chat, generate, serve
+from tokenmill.cli import bench, chat, generate, serve
 from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench}
 _EXIT_FAILED, _EXIT_USAGE = 1, 2
 _EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 

@@ -1,0 +1,1 @@
+"""The load generator behind `tokenmill bench serve`. It works with any server that has OpenAI's API."""
