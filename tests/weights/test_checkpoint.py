@@ -152,6 +152,15 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path):
                 checkpoint.read(name, (2,))
 
 
+def test_a_model_saved_in_a_wrapper_or_without_values_is_named(tmp_path):
+    save({"_orig_mod.a": torch.zeros(2), "b": torch.zeros(2, device="meta")}, tmp_path / "pytorch_model.bin")
+    with opened(tmp_path) as checkpoint:
+        with refused("lack the tensor 'a', but have '_orig_mod.a'", ModelError):
+            checkpoint.read("a", (2,))
+        with refused("'b'.*meta device", ModelError):
+            checkpoint.read("b", (2,))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
 def test_tensors_are_mapped_until_the_checkpoint_closes(tmp_path, name):

@@ -75,6 +75,11 @@ class _StoredCheckpoint(Checkpoint):
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         if name not in self.names:
+            if wrapped := min((each for each in self.names if each.endswith(f".{name}")), default=None):
+                raise ModelError(
+                    f"The weights of {self._source!r} lack the tensor {name!r}, but have {wrapped!r}; save the model "
+                    "itself, and not a wrapper such as torch.compile's, DistributedDataParallel or PEFT's."
+                )
             raise ModelError(
                 f"The weights of {self._source!r} lack the tensor {name!r}; "
                 "check that every shard is there and that config.json belongs to them."
@@ -84,6 +89,11 @@ class _StoredCheckpoint(Checkpoint):
             raise ModelError(
                 f"The tensor {name!r} of {self._source!r} is {tensor.dtype}, and quantised weights are not supported; "
                 "use the model's 16-bit checkpoint."
+            )
+        if tensor.is_meta:
+            raise ModelError(
+                f"The tensor {name!r} of {self._source!r} was saved from the meta device, and has no values; "
+                "load the whole model into memory and save it again."
             )
         if tensor.shape != tuple(shape):
             raise ModelError(
