@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from tokenmill.api.intake import Intake, Request
+from tokenmill.api.interrupts import interrupt_deferred
 from tokenmill.api.reply import Reply
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
@@ -20,7 +21,10 @@ class LocalEngine:
         self.tokenizer = Tokenizer(self.config.tokenizer_folder) if self.config.tokenizer_folder else None
         self.chat_templates = engine_templates(self.tokenizer, args.chat_template) if self.tokenizer else {}
 
-        from tokenmill.core.engine import Engine  # imports torch, so the faults above are reported without that wait
+        # This imports torch, so the faults above are reported without that wait. Interrupted, that import may swallow
+        # the Ctrl-C, and leaves torch and NumPy unusable until Python restarts.
+        with interrupt_deferred():
+            from tokenmill.core.engine import Engine
 
         self._engine = Engine(self.config)
         weakref.finalize(self, self._engine.close)
