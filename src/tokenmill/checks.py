@@ -80,5 +80,6 @@ def token_ids(name: str, value: object, vocab_size: int = INT32_MAX) -> list[int
     if ids and (lowest := min(ids)) < 0:
         raise refusal(name, "made of token ids, which start at 0", lowest)
     if ids and (highest := max(ids)) >= vocab_size:
-        raise refusal(name, f"made of ids in the vocabulary, 0 to {vocab_size - 1}", highest)
+        bounds = "" if vocab_size == INT32_MAX else f", 0 to {vocab_size - 1}"
+        raise refusal(name, f"made of ids in the vocabulary{bounds}", highest)
     return ids

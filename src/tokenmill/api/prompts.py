@@ -85,6 +85,8 @@ def split_prompts(prompts: object) -> list[Any]:
 def read_prompt(given: object) -> Prompt:
     if isinstance(given, str):
         return Prompt(checks.text("prompt", given))
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "role" in given[0]:
+        raise ValidationError("This prompt is a conversation. Pass it to chat(), not generate().", parameter="prompt")
     if isinstance(given, list | tuple) or hasattr(given, "tolist"):
         given = {"prompt_token_ids": given}
     if not isinstance(given, Mapping):
