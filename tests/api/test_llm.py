@@ -6,6 +6,7 @@ import io
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from tqdm import tqdm
 
@@ -77,6 +78,7 @@ def test_chat_gives_the_ids_of_apply_chat_template_with_one_bos(llm):
     expected = llm.get_tokenizer().apply_chat_template([HELLO, other], add_generation_prompt=True, return_dict=False)
     assert [output.prompt_token_ids for output in llm.chat([HELLO, other])] == expected
     assert llm.chat(HELLO)[0].prompt_token_ids == expected[0]
+    assert [output.prompt_token_ids for output in llm.chat([np.array(HELLO), np.array(other)])] == expected
     assert expected[0].count(BOS) == 1
     with pytest.raises(ValidationError, match=r"no role.*conversation at index 1"):
         llm.chat([HELLO, [{}]])
@@ -89,6 +91,8 @@ def test_a_template_can_come_from_the_call_the_engine_or_the_tokenizer(llm, mode
     llm.get_tokenizer()
     assert llm.chat(HELLO)[0].prompt == "engine"
     assert llm.chat(HELLO, chat_template="{{ word }}", chat_template_kwargs={"word": "call"})[0].prompt == "call"
+    with pytest.raises(ValidationError, match="Pass it on its own"):
+        llm.chat(HELLO, chat_template_kwargs={"chat_template": "{{ 'misplaced' }}"})
     with pytest.raises(ValidationError, match="a file that exists"):
         LLM(model, chat_template="missing.jinja")
 

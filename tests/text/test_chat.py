@@ -6,7 +6,7 @@ import pytest
 
 from tests.text import vocabularies
 from tokenmill.errors import ValidationError
-from tokenmill.text.chat import ChatOptions, engine_templates, model_templates, render_chat
+from tokenmill.text.chat import ChatOptions, as_templates, engine_templates, model_templates, render_chat
 from tokenmill.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -97,6 +97,9 @@ def test_content_takes_the_form_that_the_template_reads(render):
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], {}, "'image_url' is not supported"),
         ([{"role": "user", "content": [{"input_audio": {}}]}], {}, "'input_audio' is not supported"),
         (HELLO, {"continue_final_message": True}, "add_generation_prompt=False"),
+        ([{"role": "user", "parts": [{"text": "Hello"}]}], {}, "'parts' but no 'content'"),
+        (HELLO, {"template_variables": {"continue_final_message": True}}, "Pass it on its own"),
+        (HELLO, {"chat_template": "{{ prompt }}"}, "made no text"),
         (HELLO, {"content_format": "parts"}, "chat_template_content_format"),
         (HELLO, {"chat_template": "missing.jinja"}, "a file that exists"),
         (HELLO, {"chat_template": "{% if %}"}, "not valid Jinja"),
@@ -112,9 +115,24 @@ def test_bad_conversations_and_templates_are_refused(render, messages, options, 
 
 def test_a_template_that_ignores_tools_is_reported_once(render, log_lines):
     for _ in range(2):
-        assert render(HELLO, chat_template="{{ 'no room' }}", tools=TOOLS) == "no room"
+        assert render(HELLO, chat_template="{{ messages[0].content }}!", tools=TOOLS) == "Hello!"
     assert len(log_lines) == 1
     assert "ignores tools" in log_lines[0]
+
+
+def test_a_role_that_the_template_passes_over_is_reported_once(render, log_lines):
+    template = "{% for m in messages if m.role in ('user', 'tool') %}{{ m.content | tojson }}{% endfor %}"
+    others = [{"role": "developer", "content": "Be brief."}, {"role": "tool", "content": 'escaped "text"'}, call("{}")]
+    for _ in range(2):
+        render(HELLO + others, chat_template=template)
+    assert len(log_lines) == 1
+    assert "leaves out messages of role 'developer'" in log_lines[0]
+
+
+@pytest.mark.parametrize("stored", [5, ["{{ a }}"], [{"name": "default"}], {"default": 3}])
+def test_a_stored_template_of_the_wrong_kind_is_named(stored):
+    with pytest.raises(ValidationError, match="The tokenizer's chat_template is"):
+        as_templates(stored)
 
 
 def test_the_sources_of_a_template_rank_in_order(tmp_path):

@@ -1,5 +1,7 @@
 """Our ids are transformers' ids."""
 
+import json
+
 import pytest
 
 from tests.text import vocabularies
@@ -32,6 +34,51 @@ def test_real_tokenizers_match_transformers(model, request, oracle):
     assert_alike(Tokenizer(resolve(EngineArgs(name)).tokenizer_folder), oracle(name))
 
 
+def llama3_with(folder, settings):
+    vocabularies.llama3(folder)
+    path = folder / "tokenizer_config.json"
+    vocabularies.write_json(path, **json.loads(path.read_text()) | settings)
+    return Tokenizer(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"split_special_tokens": True},
+        {"eot_token": "<tool_call>", "add_bos_token": True},
+        {"extra_special_tokens": {"eot_token": "<pad>"}, "additional_special_tokens": ["<tool_call>"]},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_rarer_settings_match_transformers(tmp_path, oracle, settings):
+    assert_alike(llama3_with(tmp_path, settings), oracle(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("eos_token", 2),
+        ("eos_token", ["</s>", "<|im_end|>"]),
+        ("additional_special_tokens", "<x>"),
+        ("added_tokens_decoder", []),
+        ("added_tokens_decoder", {"<x>": 7}),
+        ("tokenizer_class", ["A", "B"]),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_named(tmp_path, key, value):
+    with pytest.raises(ModelError, match=f"{key} must be.*mend the entry"):
+        llama3_with(tmp_path, {key: value})
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_broken_link_does_not_pass_for_an_absent_file(tmp_path, name):
+    vocabularies.llama3(tmp_path)
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to(tmp_path / "gone")
+    with pytest.raises(ValueError, match=name):
+        BasicTokenizer(Tokenizer(tmp_path))
+
+
 def test_opt_puts_its_end_token_first(tmp_path):
     vocabularies.opt(tmp_path)
     tokenizer = Tokenizer(tmp_path)
@@ -42,7 +89,7 @@ def test_a_truncated_file_is_named(tmp_path):
     vocabularies.qwen(tmp_path)
     path = tmp_path / "tokenizer.json"
     path.write_bytes(path.read_bytes()[:500])
-    with pytest.raises(ModelError, match=r"cannot be read.*Download it again"):
+    with pytest.raises(ModelError, match=r"cannot be read.*Download it again.*git lfs pull"):
         Tokenizer(tmp_path)
 
 

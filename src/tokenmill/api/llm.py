@@ -94,14 +94,14 @@ class LLM:
             tools=tools,
             template_variables=chat_template_kwargs,
         )
+        options.refuse_variables("chat_template")
         # Scripts give a model a template by assigning `llm.get_tokenizer().chat_template`.
         assigned = getattr(self._public_tokenizer, "chat_template", None)
         templates = self._local.chat_templates
         if assigned and self._local.config.args.chat_template is None:
             templates = as_templates(assigned)
 
-        listed = checks.items("messages", messages, of="messages")
-        conversations = listed if all(isinstance(each, list | tuple) for each in listed) else [listed]
+        conversations = _split_conversations(messages)
         prompts = []
         for index, conversation in enumerate(conversations):
             with blaming("conversation", index, len(conversations)):
@@ -166,6 +166,12 @@ def _one_each(name: str, value: Any, num_prompts: int) -> Sequence[object]:
             f"{name} has {len(value)} entries for {num_prompts} prompts. Pass one for each prompt.", parameter=name
         )
     return value
+
+
+def _split_conversations(messages: object) -> list[Any]:
+    """One conversation or many, as a list. pandas reads each from a Parquet file as an array."""
+    listed = checks.items("messages", messages, of="messages")
+    return listed if all(isinstance(each, list | tuple) or hasattr(each, "tolist") for each in listed) else [listed]
 
 
 def _old_style_prompts(texts: object, token_ids: object) -> list[Any]:

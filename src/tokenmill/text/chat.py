@@ -1,25 +1,29 @@
 """A conversation to the text of a prompt, through the model's chat template."""
 
+import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenmill import checks
-from tokenmill.config.json_file import read_json
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.text import jinja
 from tokenmill.text.messages import Message, as_dict, read_conversation, with_parts_content, with_string_content
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer_settings import read_optional
 
 Templates: TypeAlias = Mapping[str, str]  # by name: "default", and perhaps "tool_use" and others
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
 # Text that no conversation holds, to see where a template puts it. The space shows whether the template trims.
 _MARK = "TOKENMILL_MARK_5f3a9c "
+_MAX_ROLES_CHECKED = 8  # each may cost a rendering
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,22 @@ class ChatOptions:
             raise checks.refusal("chat_template_content_format", "'auto', 'string' or 'openai'", self.content_format)
         if self.template_variables is not None and not isinstance(self.template_variables, Mapping):
             raise checks.refusal("chat_template_kwargs", "a dict", self.template_variables)
+        self.refuse_variables("messages", "continue_final_message")
         if self.add_generation_prompt and self.continue_final_message:
             raise ValidationError(
                 "continue_final_message continues the last message, while add_generation_prompt starts a new one. "
                 "Pass add_generation_prompt=False.",
                 parameter="continue_final_message",
             )
+
+    def refuse_variables(self, *names: str) -> None:
+        """For arguments that would be passed over if they came as variables of the template."""
+        for name in names:
+            if (self.template_variables or {}).get(name):
+                raise ValidationError(
+                    f"{name} has no effect inside chat_template_kwargs. Pass it on its own.",
+                    parameter="chat_template_kwargs",
+                )
 
 
 def engine_templates(tokenizer: Tokenizer, chat_template: str | None) -> Templates:
@@ -57,20 +71,26 @@ def engine_templates(tokenizer: Tokenizer, chat_template: str | None) -> Templat
 def model_templates(tokenizer: Tokenizer) -> Templates:
     """The templates that come with a model. Files beat tokenizer_config.json, and a processor's file comes last."""
     files = {path.stem: path for path in (tokenizer.folder / "additional_chat_templates").glob("*.jinja")}
-    if (default := tokenizer.folder / "chat_template.jinja").is_file():
+    if os.path.lexists(default := tokenizer.folder / "chat_template.jinja"):
         files["default"] = default
     if files:
         return {name: _read_template_file(path) for name, path in files.items()}
-    if (processor := tokenizer.folder / "chat_template.json").is_file() and not tokenizer.settings.get("chat_template"):
-        return as_templates(read_json(processor).get("chat_template"))
-    return as_templates(tokenizer.settings.get("chat_template"))
+    stored = tokenizer.settings.get("chat_template")
+    return as_templates(stored or read_optional(tokenizer.folder / "chat_template.json").get("chat_template"))
 
 
-def as_templates(stored: str | Templates | list[dict[str, str]] | None) -> Templates:
+def as_templates(stored: object) -> Templates:
     """Reads any of the forms in which transformers keeps `chat_template`."""
-    if isinstance(stored, list):
-        return {entry["name"]: entry["template"] for entry in stored}
-    return {"default": stored} if isinstance(stored, str) else stored or {}
+    templates = {"default": stored} if isinstance(stored, str) else stored or {}
+    if isinstance(templates, list) and all(isinstance(entry, Mapping) for entry in templates):
+        templates = {str(entry.get("name")): entry.get("template") for entry in templates}
+    if not isinstance(templates, Mapping) or not all(isinstance(source, str) for source in templates.values()):
+        raise ValidationError(
+            f"The tokenizer's chat_template is {reprlib.repr(stored)}. "
+            "Make it Jinja source, or a list of entries with a name and a template.",
+            parameter="chat_template",
+        )
+    return templates
 
 
 def read_template(path_or_source: str | os.PathLike[str]) -> str:
@@ -98,9 +118,16 @@ def render_chat(messages: object, options: ChatOptions, templates: Templates, to
     if tools:
         _warn_if_tools_are_unused(template.source)
     conversation = _fit_content(conversation, template, options.content_format)
-    if options.continue_final_message:
-        return _render_unfinished(conversation, template)
-    return template.render(conversation)
+    continued = options.continue_final_message
+    prompt = _render_unfinished(conversation, template) if continued else template.render(conversation)
+    if not prompt:
+        raise ValidationError(
+            "The chat template made no text of these messages. Check their roles, or pass another chat_template.",
+            parameter="chat_template",
+        )
+    for role in _lost_roles(conversation, template, prompt):
+        _warn_of_lost_role(template.source, reprlib.repr(role))
+    return prompt
 
 
 @dataclass(frozen=True)
@@ -165,6 +192,33 @@ def _render_unfinished(conversation: list[Message], template: _BoundTemplate) ->
             parameter="continue_final_message",
         )
     return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _lost_roles(conversation: list[Message], template: _BoundTemplate, prompt: str) -> Iterator[str]:
+    """Many templates pass over a role that they do not know, such as "developer" or "human"."""
+    last_texts = {message["role"]: with_string_content(message)["content"] for message in conversation}
+    for role, text in itertools.islice(last_texts.items(), _MAX_ROLES_CHECKED):
+        if text.strip() in prompt:
+            continue
+        # The template may only have escaped or shortened the text.
+        marked = [_with_only_the_mark(message) if message["role"] == role else message for message in conversation]
+        with contextlib.suppress(ValidationError):
+            if _MARK.strip() not in template.render(marked):
+                yield role
+
+
+def _with_only_the_mark(message: Message) -> Message:
+    marked = message | {"content": _MARK}
+    return marked if isinstance(message["content"], str) else with_parts_content(marked)
+
+
+@functools.lru_cache(maxsize=16)  # says it once for a template and a role
+def _warn_of_lost_role(_source: str, role: str) -> None:
+    logger.warning(
+        "The chat template leaves out messages of role %s, so the model will not see them. "
+        "Use another role, or pass another chat_template.",
+        role,
+    )
 
 
 @functools.lru_cache(maxsize=16)  # says it once for a template

@@ -11,6 +11,8 @@ Message: TypeAlias = dict[str, Any]
 
 # The kinds of content part that are text, and the key that holds it.
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Where other formats keep a message's words. Templates would not look there.
+_OTHER_CONTENT_KEYS = ("text", "contents", "parts", "value", "message", "prompt", "Content")
 
 
 def read_conversation(messages: object) -> list[Message]:
@@ -47,6 +49,8 @@ def _read_message(given: object) -> Message:
         raise _not_text("audio")
 
     content = message.get("content")
+    if content is None and (stray := next(filter(message.get, _OTHER_CONTENT_KEYS), None)):
+        raise ValidationError(f"A message has {stray!r} but no 'content'. Rename the key.", parameter="messages")
     if isinstance(content, list | tuple):
         message["content"] = [_read_part(part) for part in content]
     elif content is None or isinstance(content, str):

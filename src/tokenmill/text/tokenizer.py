@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders
 
-from tokenmill.text import tokenizer_files
+from tokenmill.text import tokenizer_files, tokenizer_settings
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -23,7 +23,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.pipeline, self.settings = tokenizer_files.load(folder)
-        self.named_tokens = tokenizer_files.named_tokens(self.settings)
+        self.named_tokens = tokenizer_settings.named_tokens(self.settings)
         self.eos_token_id = self.id_of_role("eos_token")
 
         added = self.pipeline.get_added_tokens_decoder()

@@ -12,33 +12,18 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenmill.checks import one_line
-from tokenmill.config.json_file import read_json
 from tokenmill.errors import ModelError
+from tokenmill.text.tokenizer_settings import named_tokens, read_settings, special_tokens
 
-_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-_CLASS_OF_FAMILY = {
-    "gpt2": "GPT2Tokenizer",
-    "opt": "GPT2Tokenizer",
-    "phi": "GPT2Tokenizer",
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
-}
-_DEFAULT_TOKENS = {
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "CodeGenTokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-}
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
 def load(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The pipeline, and the settings: tokenizer_config.json with the older files that it replaced folded in."""
-    pipeline, settings = _read_pipeline(folder), _read_settings(folder)
+    """The pipeline, and the settings that shaped it."""
+    pipeline, settings = _read_pipeline(folder), read_settings(folder)
     pipeline.no_truncation()
     pipeline.no_padding()
     if not (folder / "tokenizer.json").is_file():
@@ -53,15 +38,10 @@ def load(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         case "LlamaTokenizer":
             _split_as_llama(pipeline, settings)
     _add_tokens(pipeline, settings)
+    pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
     if not (folder / "tokenizer.json").is_file():
         _frame_prompts(pipeline, settings)
     return pipeline, settings
-
-
-def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The special tokens that have a role, such as {"eos_token": "</s>"}."""
-    tokens = _DEFAULT_TOKENS.get(settings["tokenizer_class"], {}) | dict(settings)
-    return {role: _content(tokens[role]) for role in _TOKEN_ROLES if tokens.get(role)}
 
 
 def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
@@ -71,24 +51,9 @@ def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
-            f"The tokenizer in {folder} cannot be read ({one_line(error)}). Download it again, or upgrade tokenizers."
+            f"The tokenizer in {folder} cannot be read ({one_line(error)}). "
+            "Download it again (in a Git clone, with `git lfs pull`), or upgrade tokenizers."
         ) from None
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    settings = _read_optional(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:
-        settings |= _read_optional(folder / "special_tokens_map.json")
-        settings["added_tokens_decoder"] = {
-            token_id: {"content": content} for content, token_id in _read_optional(folder / "added_tokens.json").items()
-        }
-    model = _read_optional(folder / "config.json")
-    family = model.get("model_type", "")
-    declared = settings.get("tokenizer_class") or model.get("tokenizer_class")
-    if not declared or family == "qwen2":  # Qwen2's descendants often declare another family's class
-        declared = _CLASS_OF_FAMILY.get(family, "")
-    settings["tokenizer_class"] = declared.removesuffix("Fast")
-    return settings
 
 
 def _split_as_gpt2(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
@@ -118,9 +83,7 @@ def _split_as_llama(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any])
 
 
 def _add_tokens(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    extras = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    extras = extras.values() if isinstance(extras, Mapping) else extras
-    special = [*named_tokens(settings).values(), *map(_content, extras)]
+    special = special_tokens(settings)
 
     # A new token takes the next free id, so the order matters.
     tokens = {token.content: token for _, token in sorted(pipeline.get_added_tokens_decoder().items())}
@@ -144,11 +107,3 @@ def _frame_prompts(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) 
         single=[*before, "$A", *after],
         special_tokens=[(token, pipeline.token_to_id(token)) for token in {*before, *after}],
     )
-
-
-def _content(token: str | Mapping[str, Any]) -> str:
-    return token if isinstance(token, str) else str(token["content"])
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
