@@ -18,7 +18,8 @@ SINGLE = (128, 128)
 BATCH = workloads.batch(64, (32, 256), (32, 128))
 
 
-def start_vllm(peers, **options):
+def vllm_settings(peers):
+    """Its best dtype and environment."""
     # On a processor with no BF16 arithmetic, vLLM is several times faster in float32.
     dtype = "bfloat16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
     environment = {
@@ -27,6 +28,11 @@ def start_vllm(peers, **options):
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "LD_PRELOAD": str(peers / "vllm/lib/libiomp5.so"),
     }
+    return dtype, environment
+
+
+def start_vllm(peers, **options):
+    dtype, environment = vllm_settings(peers)
     return Worker("vllm", MODEL | {"dtype": dtype} | options, python=peers / "vllm/bin/python", environment=environment)
 
 

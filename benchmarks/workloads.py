@@ -27,5 +27,11 @@ def warm_up(requests):
     ]
 
 
+def with_other_tokens(requests, seed):
+    """The same lengths, with prompts that no prefix cache has seen."""
+    rng = random.Random(f"round {seed}")
+    return [each | {"prompt_token_ids": rng.choices(TOKEN_IDS, k=len(each["prompt_token_ids"]))} for each in requests]
+
+
 def new_tokens(requests):
     return sum(request["max_tokens"] for request in requests)
