@@ -7,7 +7,6 @@ from tokenmill.checks import one_line
 from tokenmill.config.environment import seconds_setting
 from tokenmill.config.server_options import ServerArgs
 from tokenmill.errors import ValidationError
-from tokenmill.logs import logger
 from tokenmill.server.reporting.metrics import Metrics
 from tokenmill.server.reporting.request_log import OutputLog, PromptLog
 from tokenmill.server.reporting.tally import Tally
@@ -24,8 +23,6 @@ class Reporting:
         self._args = args
         self._interval_seconds = seconds_setting("LOG_STATS_INTERVAL") or 10.0
         self._span_sender = _span_sender(args.otlp_traces_endpoint) if args.otlp_traces_endpoint else None
-        if args.max_log_len is not None and not (args.enable_log_requests or args.enable_log_outputs):
-            logger.info("--max-log-len changes nothing without --enable-log-requests or --enable-log-outputs.")
 
     def observe(self, engine: RemoteEngine, model_name: str) -> Metrics:
         args, tally = self._args, Tally(engine.ready.limits)

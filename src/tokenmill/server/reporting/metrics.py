@@ -47,7 +47,7 @@ class Metrics(Collector):
             yield from self._families(name, meaning, "counter", [("_total", {}, count)])
         for name, meaning, histogram in self._histograms():
             buckets = histogram.buckets()
-            samples: list[_Sample] = [("_bucket", {"le": floatToGoString(bound)}, count) for bound, count in buckets]
+            samples: list[_Sample] = [("_bucket", {"le": _label(bound)}, count) for bound, count in buckets]
             samples += [("_count", {}, buckets[-1][1]), ("_sum", {}, histogram.total)]
             yield from self._families(name, meaning, "histogram", samples)
         samples = [("_total", {"finished_reason": reason}, n) for reason, n in self._tally.num_finished.items()]
@@ -110,6 +110,10 @@ class Metrics(Collector):
             ("request_params_n", "Choices in a request.", tally.choice_counts),
             ("iteration_tokens_total", "Tokens that a step computed.", tally.step_tokens),
         ]
+
+
+def _label(bound: float) -> str:
+    return str(floatToGoString(bound))  # type: ignore[no-untyped-call]
 
 
 def _cache_settings(engine: RemoteEngine) -> dict[str, str]:

@@ -22,8 +22,8 @@ _SECONDS_BETWEEN_COMPLAINTS = 60
 
 class SpanSender:
     def __init__(self, endpoint: str) -> None:
-        librarys = logging.getLogger("opentelemetry")
-        librarys.handlers, librarys.propagate = [_Complaints()], False
+        library_logger = logging.getLogger("opentelemetry")
+        library_logger.handlers, library_logger.propagate = [_Complaints()], False
         logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # its warnings quote clients' headers
         try:
             processor = BatchSpanProcessor(_exporter(endpoint))
