@@ -161,7 +161,10 @@ def test_https(bench, mock, monkeypatch):
     assert "--insecure" in bench(*url).err and not mock.seen
     assert bench(*url, "--insecure").result["completed"] == 3
     monkeypatch.setenv("SSL_CERT_FILE", "cert")
-    assert bench(*url).result["completed"] == 3
+    long = stream(event(choices=[{"text": "x" * 50_000}]), DONE)  # several records each way
+    mock.answer = lambda request: ThenClose(long)
+    assert bench(*url, "--input-len", 20_000).result["completed"] == 3
+    assert "mismatch" in bench("--base-url", f"https://localhost:{mock.port}").err.lower()
 
 
 def test_result_files(command, mock):

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from tokenmill import __version__
+from tokenmill.cli.load.tls import TlsLayer, make_context
 from tokenmill.errors import ValidationError
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -54,7 +55,7 @@ class Client:
                 "with no password or query."
             )
         self._prefix = url.path.rstrip("/")
-        self._tls = _tls_context(insecure) if url.scheme == "https" else None
+        self._tls = make_context(insecure=insecure) if url.scheme == "https" else None
         self._headers = _header_lines(url.netloc, headers)
         self._keys = [value.rpartition(" ")[2] for name, value in headers if name.lower() == "authorization"]
         self._stall_seconds = stall_seconds
@@ -89,11 +90,8 @@ class Client:
             self._idle.pop().close()
 
     async def _connect(self) -> "_Connection":
-        opening = asyncio.get_running_loop().create_connection(
-            lambda: _Connection(self), self._host, self._port, ssl=self._tls
-        )
         try:
-            return (await asyncio.wait_for(opening, self._stall_seconds))[1]
+            return await asyncio.wait_for(self._open(), self._stall_seconds)
         except ssl.SSLCertVerificationError as error:
             cause = f"{error.verify_message}; name its authority in SSL_CERT_FILE, or pass --insecure"
         except ssl.SSLError as error:
@@ -103,6 +101,18 @@ class Client:
         except (OSError, asyncio.TimeoutError) as error:
             cause = os.strerror(number) if (number := getattr(error, "errno", None)) else "no answer"
         raise ExchangeError(f"Cannot connect to {self._host} port {self._port}: {cause}")
+
+    async def _open(self) -> "_Connection":
+        connection = _Connection(self)
+        layer = TlsLayer(connection, self._tls, self._host) if self._tls else None
+        await asyncio.get_running_loop().create_connection(lambda: layer or connection, self._host, self._port)
+        try:
+            if layer and (error := await layer.handshake):
+                raise error
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     async def _exchange_on(self, connection: "_Connection", message: bytes, reader: Reader) -> None:
         sent_at, ended = perf_counter(), connection.send(message, reader)
@@ -188,13 +198,6 @@ class _Connection(asyncio.Protocol):
         if self._ended is not None:
             self._ended.set_result(error)
             self._ended = None
-
-
-def _tls_context(insecure: bool) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
 
 
 def _header_lines(host: str, given: Sequence[tuple[str, str]]) -> bytes:
