@@ -107,7 +107,8 @@ def test_a_template_in_a_request_needs_trust_and_stays_in_the_sandbox(server, st
     for path in ("/v1/chat/completions", "/tokenize"):
         refusal = server.ask(path, body)
         assert refusal.status == 400 and b"--trust-request-chat-template" in refusal.body
-    assert prompt_of(server, HELLO, chat_template_kwargs={"chat_template": "{{ 1 }}"}) == prompt_of(server, HELLO)
+    smuggled = {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
+    assert server.ask("/v1/chat/completions", smuggled).status == 400
 
     defaults = ("--default-chat-template-kwargs", '{"a": "default", "b": "default"}')
     trusting = start_server("--trust-request-chat-template", *defaults, "--response-role", "oracle")

@@ -159,13 +159,14 @@ class RemoteEngine:
             if update.job_id not in self._jobs:  # the engine was a step or two ahead of its abort
                 continue
             stream, reply, progress = self._jobs[update.job_id]
+            num_before = len(progress.choice.token_ids)
             choice = reply.record(update)
             if update.token_ids:
                 if progress.first_token_time is None:
                     progress.first_token_time, progress.scheduled_time = now, update.scheduled_time
                     progress.num_cached_tokens = update.num_cached_tokens
                 for observer in self.observers:
-                    observer.generated(progress, len(update.token_ids), now)
+                    observer.generated(progress, len(choice.token_ids) - num_before, now)
                 progress.last_token_time = now
             if choice.finish_reason is not None:
                 del self._jobs[update.job_id]

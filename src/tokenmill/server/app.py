@@ -57,19 +57,26 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def _middleware(args: ServerArgs, open_paths: set[str]) -> list[Middleware]:
-    """Outermost first."""
+    """Outermost first. Older versions of Starlette can pass a middleware keywords only."""
     stack = []
     if args.root_path:
-        stack.append(Middleware(middleware.RootPath, args.root_path))
+        stack.append(Middleware(middleware.RootPath, prefix=args.root_path))
     if not args.disable_uvicorn_access_log and args.uvicorn_log_level in ("trace", "debug", "info"):
-        stack.append(Middleware(middleware.AccessLog, {*open_paths, "/load", *args.disable_access_log_for_endpoints}))
+        quiet_paths = {*open_paths, "/load", *args.disable_access_log_for_endpoints}
+        stack.append(Middleware(middleware.AccessLog, quiet_paths=quiet_paths))
     if args.enable_request_id_headers:
         stack.append(Middleware(middleware.RequestIdHeader))
     # As in vLLM, the user's stand outside the key, and the last one named is the outermost.
     stack += [middleware.users_middleware(name) for name in reversed(args.middleware)]
     if args.allowed_origins:  # outside the key too: a preflight has none, and a page must be able to read a 401
-        allowed = (args.allowed_origins, args.allowed_methods, args.allowed_headers)
-        stack.append(Middleware(CORSMiddleware, *allowed, allow_credentials=args.allow_credentials))
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=args.allowed_origins,
+            allow_methods=args.allowed_methods,
+            allow_headers=args.allowed_headers,
+            allow_credentials=args.allow_credentials,
+        )
+        stack.append(cors)
     if args.api_key:
-        stack.append(Middleware(middleware.KeyGuard, args.api_key, open_paths))
+        stack.append(Middleware(middleware.KeyGuard, keys=args.api_key, open_paths=open_paths))
     return stack

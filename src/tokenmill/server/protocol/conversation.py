@@ -43,5 +43,6 @@ def render(service: Service, body: Conversation, tools: list[dict[str, Any]] | N
         tools=tools,
         template_variables=(args.default_chat_template_kwargs or {}) | variables | (body.chat_template_kwargs or {}),
     )
+    options.refuse_variables("chat_template")
     prompt = render_chat(body.messages, options, engine.chat_templates, required(engine.tokenizer, "Chat"))
     return checks.text("messages", prompt)
