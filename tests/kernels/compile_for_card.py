@@ -54,14 +54,18 @@ def compile_small_kernels(kernels):
     kernels.fill_pending(ints([0]), ints([0]))
     kernels.take_rows(x, ints([0]), x)
     kernels.normalize(x, Norm(gain, 1e-5, gain, centered=True))
-    kernels.activate(x, "gelu", gated=True)
+    kernels.linear(x, kernels.pack(x, gain[:2], gated=True), activation="gelu")
     kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
 
 
 def compile_cuda_linear(card):
     for version in (
-        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False),
-        matmul.Version(1001, 14344, 1, False, False, False, "gelu", False, True, False),
+        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False, "plain", 0, False),
+        matmul.Version(1001, 14344, 1, False, False, False, "gelu", False, True, False, "plain", 0, False),
+        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False, "int4", 1, True),
+        matmul.Version(4096, 14344, 1, False, False, False, "gelu", False, True, False, "int8", 4, True),
+        matmul.Version(4096, 4096, 2, False, False, False, "gelu", False, True, False, "fp4", 8, False),
+        matmul.Version(1001, 4096, 1, True, True, False, "identity", False, False, True, "fp8", 0, False),
     ):
         assert matmul.compile_version(card, version, card.capability)
         assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes

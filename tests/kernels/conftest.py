@@ -1,6 +1,7 @@
 """Every tuned path that this machine can run. Without a GPU, Triton's kernels run in its interpreter."""
 
 import os
+import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -46,6 +47,15 @@ def _make(path, dtype):
     from tokenmill.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype, card)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_quiet():
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        for category in (RuntimeWarning, DeprecationWarning):  # from the interpreter's numpy
+            warnings.simplefilter("ignore", category)
+        yield
 
 
 @pytest.fixture(scope="module", params=_paths(), ids=lambda path: f"{path[0]}-{str(path[1])[6:]}")

@@ -12,6 +12,7 @@ from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.model_json import Overrides, config_entries, model_config, report_idle_overrides
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.quantisation import with_quantisation
 from tokenmill.config.variables import check_environment
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
@@ -25,7 +26,6 @@ _TOKENIZER_SETTINGS = (
     "chat_template.json",
 )
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
-_QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def resolve(args: EngineArgs) -> EngineConfig:
     overrides = _overrides(args)
     files = _locate(args.model, args.revision, args)
     config = _read_config(files, overrides)
-    model = model_config(config)
+    model = with_quantisation(model_config(config), config, files, args.quantization)
     _check_max_model_len(args.max_model_len, model)
     generation = _read_generation(files, config, model, args)
     if isinstance(overrides, dict):
@@ -78,12 +78,6 @@ def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
     if "config.json" not in files.names:
         found = " (GGUF files are not supported)" if any(name.endswith(".gguf") for name in files.names) else ""
         raise ModelError(f"{files.source!r} has no config.json{found}; name a model in the format of transformers.")
-    for name in _QUANTISATION_FILES:
-        if name in files.names:
-            raise ModelError(
-                f"{files.source!r} has a {name}, which marks quantised weights, and those are not supported; "
-                "use the model's 16-bit checkpoint."
-            )
     (path,) = files.fetch(["config.json"])
     return config_entries(read_json(path), overrides, files.source)
 

@@ -65,6 +65,12 @@ class EngineArgs(Arguments):
         "auto",
         "The type of weights and activations. With auto, the checkpoint and the device decide.",
     )
+    quantization: str | None = option(
+        kinds.TEXT,
+        None,
+        "int4, int8 or fp8 quantises an ordinary checkpoint while it loads. A quantised one is detected; "
+        "naming its format, as in vLLM, only checks that it is that.",
+    )
     device: str = option(kinds.DEVICE, "auto", "Where to run. With auto, on an NVIDIA card if one is visible.")
     seed: int = option(
         kinds.Kind("a 64-bit integer", kinds.integer(-(2**63), 2**64 - 1).normalise, int),

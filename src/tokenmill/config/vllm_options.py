@@ -22,10 +22,11 @@ _refuse(
 )
 _refuse("choose the card with device or CUDA_VISIBLE_DEVICES", values="device_ids")
 _refuse(
-    "weights and the KV cache are not quantised",
-    values="quantization quantization_config quantization_param_path",
+    "the KV cache is not quantised",
+    values="quantization_param_path",
     kv_cache_dtype="auto",
 )
+_refuse("quantization chooses among the ways to quantise on load", values="quantization_config")
 _refuse(
     "adapters are not applied (merge one into its base model with PEFT)",
     switches="enable_lora enable_prompt_adapter",

@@ -1,14 +1,25 @@
 """The operations that a device must supply. `reference/` defines what each computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from tokenmill.config.model import Activation
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import (
+    Adapters,
+    AdapterSlots,
+    AttentionSpec,
+    Batch,
+    Draws,
+    Factors,
+    KVCache,
+    Matrix,
+    Norm,
+)
+from tokenmill.kernels.quantised import Quantised
 
 
 class Recorder:
@@ -46,8 +57,21 @@ class Kernels(ABC):
         """Gives back what the garbage collector would not."""
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Copies an [outputs, inputs] weight of any float dtype and strides, from the CPU or this device."""
+    def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Copies an [outputs, inputs] weight of any float dtype and strides, from the CPU or this device.
+
+        A quantised one keeps its codes, at their own number of bits.
+        """
+
+    @abstractmethod
+    def allocate_adapters(
+        self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
+    ) -> AdapterSlots:
+        """Empty slots. With `table` they are for `embed`: each row is an input, and the columns are the one part."""
+
+    @abstractmethod
+    def fill_slot(self, slots: AdapterSlots, slot: int, factors: Sequence[Factors | None]) -> None:
+        """Replaces all that the slot held, in place, after the work that is queued. A part with None gets no change."""
 
     @abstractmethod
     def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
@@ -58,7 +82,7 @@ class Kernels(ABC):
         """Replaces each pending_token(i) with drawn[i], or with 0 where that is NO_TOKEN."""
 
     @abstractmethod
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor, adapters: Adapters | None = None) -> Tensor:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
 
     @abstractmethod
@@ -81,15 +105,19 @@ class Kernels(ABC):
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         """activation(norm(x) @ matrix.T + bias), added to `residual` in place if there is one.
 
         A gated matrix needs an activation, and gives activation(gates) * values. `residual` is never `x`.
+        Each token's adapter changes the product, before the bias, as Factors says.
         Which of these steps share a kernel is the device's affair.
         """
 
     @abstractmethod
-    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
+    def logits(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
+    ) -> Tensor:
         """As `linear`, in float32."""
 
     @abstractmethod

@@ -6,9 +6,25 @@ one token's place in the cache, `block * block_size + offset`.
 """
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from tokenmill.kernels.quantised import Code
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What turns a packed matrix's codes into weights: `Quantised.factored`, in the layout of the kernels."""
+
+    code: Code
+    group_size: int
+    row_scales: Tensor  # float32 [outputs]
+    scales: Tensor | None
+    zeros: Tensor | None
+    order: Tensor | None  # int32 [inputs]: column k of the codes meets input order[k]
+    fp8_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -20,6 +36,50 @@ class Matrix:
     inputs: int
     bias: Tensor | None = None  # as those kernels laid it out
     gated: bool = False  # the outputs are two halves: gates, then the values that they multiply
+    encoding: Encoding | None = None  # with it, `data` holds codes
+
+
+class Factors(NamedTuple):
+    """One adapter's change to one module: its product y becomes gains * (y + up @ down @ x), before any bias.
+
+    They are on the CPU, of any float dtype and strides. For an embedding, x is a token's one-hot vector.
+    """
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scale in it
+    gains: Tensor | None = None  # [outputs]: DoRA's
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Room for several adapters' Factors for one matrix, in the layout of the kernels that allocated it."""
+
+    parts: tuple[int, ...]  # the outputs of each module that is stacked in the matrix; each has factors of its own
+    down: Tensor
+    up: Tensor
+    gains: Tensor
+    ranks: Tensor  # int32
+
+    @property
+    def part_bounds(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.parts, initial=0))
+
+
+class Routing(NamedTuple):
+    """Which adapter slot each token uses, as int32 tensors on the device. Slot -1 is no adapter.
+
+    Each token that is not padding is also in one *tile*, whose tokens share a slot. A tile's tokens ascend, and -1
+    fills the places after them. The tiles in use come first, in order of slot; the others hold only -1.
+    """
+
+    token_slots: Tensor  # [tokens]
+    tile_slots: Tensor  # [tiles]
+    tile_tokens: Tensor  # [tiles, 16 or 64]
+
+
+class Adapters(NamedTuple):
+    slots: AdapterSlots
+    routing: Routing
 
 
 @dataclass(frozen=True)
@@ -80,6 +140,7 @@ class Batch:
     # The others may read slots that any sequence of this step writes.
     num_decoding: Tensor
     has_prefill: bool  # whether any sequence may be other than decoding
+    routing: Routing | None = None  # None where no token has an adapter
     memo: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from the above, once for all layers
 
 

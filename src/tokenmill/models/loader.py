@@ -11,16 +11,19 @@ from tokenmill.config.model import Activation, ModelConfig
 from tokenmill.errors import ModelError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import Matrix, Norm
+from tokenmill.kernels.quantised import Quantised
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.linear import Embedding, Linear
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
 from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.quantised.on_load import as_configured
+from tokenmill.weights.quantised.stacking import stack
 
 
 def load_model(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, rotary: Rotary | None) -> Decoder:
     family = import_module(f"tokenmill.models.{config.family}")
-    model: Decoder = family.build(config, Weights(checkpoint, kernels, rotary))
+    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary))
     if left_over := [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]:
         raise ModelError(
             f"The checkpoint holds {len(left_over)} tensors that a {config.family} model with this config.json has no "
@@ -33,6 +36,7 @@ def load_model(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, ro
 class Weights:
     """The part of a checkpoint below a prefix: `weights / "layers" / 3` is the part below "layers.3."."""
 
+    config: ModelConfig
     checkpoint: Checkpoint
     kernels: Kernels
     rotary: Rotary | None
@@ -58,12 +62,11 @@ class Weights:
         transposed: bool = False,
     ) -> Linear:
         """One layer from the named modules, each with its number of outputs, stacked in that order."""
-        matrices = [
-            self._read(f"{name}.weight", inputs, size).T if transposed else self._read(f"{name}.weight", size, inputs)
-            for name, size in outputs.items()
-        ]
-        biases = self._stack([self._read(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        return Linear(self.kernels, self.kernels.pack(self._stack(matrices), biases, gated=gated), norm, activation)
+        read, device = self.checkpoint.read_matrix, self.kernels.device
+        parts = [read(self.prefix + name, size, inputs, transposed=transposed) for name, size in outputs.items()]
+        weight = as_configured(stack(parts, device), self.config, device)
+        biases = torch.cat([self._read(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
+        return Linear(self.kernels, self.kernels.pack(weight, biases, gated=gated), norm, activation)
 
     def embedding(self, name: str, rows: int, size: int, *, skipped_rows: int = 0) -> Embedding:
         table = self._read(f"{name}.weight", skipped_rows + rows, size)
@@ -74,23 +77,21 @@ class Weights:
     ) -> tuple[Embedding, Matrix]:
         """The token embedding `name`, and lm_head's matrix. Where they are tied, a checkpoint may hold either."""
         root, shape = replace(self, prefix=""), (config.vocab_size, size or config.hidden_size)
-        has_head = "lm_head.weight" in self.checkpoint.names
-        head = root._read("lm_head.weight", *shape) if has_head or not config.tie_word_embeddings else None
-        if (
-            head is not None
-            and config.tie_word_embeddings
-            and f"{self.prefix}{name}.weight" not in self.checkpoint.names
-        ):
+        has_head = self.checkpoint.has_matrix("lm_head")
+        head = self.checkpoint.read_matrix("lm_head", *shape) if has_head or not config.tie_word_embeddings else None
+        if head is not None and config.tie_word_embeddings and not self.checkpoint.has_matrix(self.prefix + name):
             table = head
         else:
             table = self._read(f"{name}.weight", *shape)
-        tied = config.tie_word_embeddings and (head is None or head is table or torch.equal(head, table))
+        tied = config.tie_word_embeddings and (head is None or head is table or _are_equal(head, table))
         if config.tie_word_embeddings and not tied:
             logger.warning(
                 "config.json ties lm_head to the embeddings, but their weights differ: using both as stored."
             )
         bias = root._read("lm_head.bias", config.vocab_size) if head_bias else None
-        matrix = self.kernels.pack(table if head is None else head, bias)
+        matrix = self.kernels.pack(
+            as_configured(table if head is None else head, config, self.kernels.device, is_head=True), bias
+        )
         return Embedding(self.kernels, replace(matrix, bias=None) if tied else self.kernels.pack(table)), matrix
 
     def rms_norm(self, name: str, size: int, eps: float) -> Norm:
@@ -105,8 +106,9 @@ class Weights:
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(self.prefix + name, shape)
 
-    def _stack(self, parts: list[Tensor]) -> Tensor:
-        return parts[0] if len(parts) == 1 else torch.cat([part.to(self.kernels.device) for part in parts])
-
     def _vector(self, values: Tensor) -> Tensor:
         return values.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+
+
+def _are_equal(first: Tensor | Quantised, second: Tensor | Quantised) -> bool:
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)

@@ -70,7 +70,7 @@ class StepInputs:
         """The batch, and for each draw the token whose hidden state it needs."""
         fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens).items()}
         sampled_tokens = fields.pop("sampled_tokens")
-        return Batch(**fields, has_prefill=has_prefill, memo={}), sampled_tokens
+        return Batch(**fields, has_prefill=has_prefill, routing=None, memo={}), sampled_tokens
 
     def draws(self, rows: int, count: int) -> Draws:
         """The first `count` draws of a step that was padded to `rows`."""

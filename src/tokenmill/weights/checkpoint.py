@@ -10,6 +10,7 @@ import torch
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.errors import ModelError
+from tokenmill.kernels.quantised import Quantised
 from tokenmill.logs import progress_bar
 from tokenmill.weights.formats import map_tensors
 from tokenmill.weights.selection import select_weight_files
@@ -26,6 +27,16 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         """The tensor, which must have this shape. Treat it as read-only; it need not be contiguous or aligned."""
+
+    def read_matrix(
+        self, module: str, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        """A linear module's weight as [outputs, inputs]. With `transposed`, its plain form is stored the other way."""
+        name = f"{module}.weight"
+        return self.read(name, (inputs, outputs)).T if transposed else self.read(name, (outputs, inputs))
+
+    def has_matrix(self, module: str) -> bool:
+        return f"{module}.weight" in self.names
 
     @abstractmethod
     def unread(self) -> list[str]:

@@ -68,6 +68,11 @@ class CpuKernels(Kernels):
         )
         return matrix
 
+    def allocate_adapters(self, *args, **kwargs):  # type: ignore
+        raise NotImplementedError
+
+    fill_slot = allocate_adapters
+
     def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
         if block_size % PAGE or spec.head_size > MAX_HEAD_SIZE:
             raise ValueError(f"The C kernels need blocks of a multiple of {PAGE} and heads of at most {MAX_HEAD_SIZE}.")

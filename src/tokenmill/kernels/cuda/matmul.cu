@@ -15,14 +15,15 @@
 //   DEPTH             ring slots to a warp, each for 128 inputs
 //   BF16, NORM, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
 //   ACTIVATION        one of the functions below
-
-typedef unsigned u32;
-typedef unsigned short half_bits;
+//   CODE, GROUPS, ZEROS   as codes.cuh says; with GROUPS, the columns of y are a multiple of 8
 
 constexpr int STEP = 128;                                           // inputs that a warp takes at a time
 constexpr int STEPS = (INPUTS + STEP * WARPS - 1) / (STEP * WARPS);
 constexpr bool WHOLE_STEPS = INPUTS % (STEP * WARPS) == 0;
-constexpr int TILE_BYTES = 16 * STEP * 2;
+constexpr int PADDED = CODE == plain ? INPUTS : (INPUTS + STEP - 1) / STEP * STEP;  // weights to a row of W
+constexpr int LOADS = BITS / 4;                                     // of 16 bytes, for a lane's share of a row's step
+constexpr int CODE_BYTES = 16 * STEP * BITS / 8;
+constexpr int TILE_BYTES = CODE_BYTES + GROUPS * (1 + ZEROS) * 32;  // then scales and zero points, as [group][row]
 constexpr int SLOT_BYTES = TILES * TILE_BYTES + NORM * STEP * 2;    // weights, then the norm's gains
 constexpr int COLUMNS = GATED ? OUTPUTS / 2 : OUTPUTS;              // of y
 constexpr int TILE_COLUMNS = GATED ? 8 : 16;                        // a gated tile is 8 gates, then their 8 values
@@ -35,40 +36,11 @@ __device__ inline float silu(float x) { return x / (1 + __expf(-x)); }
 __device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
 __device__ inline float gelu_tanh(float x) { return x / (1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x))); }
 
-#if BF16
-#define TYPE "bf16"
-__device__ inline float widen(half_bits h) { return __uint_as_float((u32)h << 16); }
-#else
-#define TYPE "f16"
-__device__ inline float widen(half_bits h) {
-  float f;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
-  return f;
-}
-#endif
-
-__device__ inline half_bits narrow(float f) {
-  half_bits h;
-  asm("cvt.rn." TYPE ".f32 %0, %1;" : "=h"(h) : "f"(f));
-  return h;
-}
-
-__device__ inline u32 multiply_pairs(u32 a, u32 b) {
-  asm("fma.rn." TYPE "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
-  return a;
-}
-
-__device__ inline void mma(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-// Starts copying the 8 numbers of a row from `input` on, or zeros if they lie beyond its end.
-__device__ inline void copy_async(u32 to, const half_bits* row, int input) {
-  const bool inside = WHOLE_STEPS || input < INPUTS;
+// Starts copying the 16 bytes at `offset` in an array, or zeros if they lie beyond the end of a row.
+__device__ inline void copy_async(u32 to, const void* array, int offset, bool is_in_row) {
+  const bool inside = WHOLE_STEPS || is_in_row;
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(to), "l"(row + (inside ? input : 0)), "r"(inside ? 16 : 0) : "memory");
+               :: "r"(to), "l"((const char*)array + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory");
 }
 
 __device__ inline void read_shared(u32* to, u32 from) {
@@ -91,16 +63,21 @@ __device__ inline void await_inputs() {}
 #endif
 
 // The row of W behind row `row` of a tile. Rows past the end repeat the last, and are never stored.
-__device__ inline int weight_row(int tile, int row) {
-  return min(tile * TILE_COLUMNS + row % TILE_COLUMNS, COLUMNS - 1) + row / TILE_COLUMNS * COLUMNS;
+__device__ inline int weight_row(int tile, int row, int count = 1) {
+  return min(tile * TILE_COLUMNS + row % TILE_COLUMNS, COLUMNS - count) + row / TILE_COLUMNS * COLUMNS;
+}
+
+// Where in a step a lane's `piece` of 8 inputs begins. This is not mma's order, but it is the same for both operands,
+// and makes every load 16 bytes.
+__device__ inline int piece_start(int piece, int t) {
+  return BITS == 8 ? piece / 2 * 64 + t * 16 + piece % 2 * 8 : piece * 32 + t * 8;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, const half_bits* biases, void* y,
-       int tokens, float eps) {
+matmul(const half_bits* x, const char* weights, const half_bits* scales, const half_bits* zeros, const float* row_scales,
+       const half_bits* gains, const half_bits* biases, void* y, int tokens, float eps) {
   extern __shared__ __align__(16) float shared[];
-  // In mma's layout a lane holds weight rows `g` and `g + 8`, and token `g`. Of every 32 inputs it takes the 8 from
-  // `8 * t` on: not the instruction's order, but the same for both operands, and 16 bytes to a load.
+  // In mma's layout a lane holds weight rows `g` and `g + 8`, and token `g`, for a quarter of the inputs.
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const u32 ring = (u32)__cvta_generic_to_shared(shared) + warp * DEPTH * SLOT_BYTES;
 
@@ -109,13 +86,22 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
       const int first = (step * WARPS + warp) * STEP;
       const u32 slot = ring + step % DEPTH * SLOT_BYTES;
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++)
+      for (int tile = 0; tile < TILES; tile++) {
+        const u32 to = slot + tile * TILE_BYTES + lane * 16;
 #pragma unroll
-        for (int piece = 0; piece < 8; piece++) {
-          const half_bits* row = weights + (size_t)weight_row(blockIdx.x * TILES + tile, piece / 4 * 8 + g) * INPUTS;
-          copy_async(slot + tile * TILE_BYTES + piece * 512 + lane * 16, row, first + piece % 4 * 32 + t * 8);
+        for (int load = 0; load < 2 * LOADS; load++) {
+          const size_t row = weight_row(blockIdx.x * TILES + tile, load / LOADS * 8 + g);
+          const int offset = first * BITS / 8 + load % LOADS * 64 + t * 16;
+          copy_async(to + load * 512, weights + row * (PADDED * BITS / 8), offset, offset < PADDED * BITS / 8);
         }
-      if (NORM && lane < 16) copy_async(slot + TILES * TILE_BYTES + lane * 16, gains, first + lane * 8);
+        if (lane < 2 * GROUPS * (1 + ZEROS)) {  // each lane 8 rows of one group
+          const int group = first / STEP * GROUPS + lane / 2 % max(GROUPS, 1);
+          const int at = group * OUTPUTS + weight_row(blockIdx.x * TILES + tile, lane % 2 * 8, 8);
+          copy_async(to + CODE_BYTES, lane < 2 * GROUPS ? scales : zeros, 2 * at, first < PADDED);
+        }
+      }
+      const int input = first + lane * 8;
+      if (NORM && lane < 16) copy_async(slot + TILES * TILE_BYTES + lane * 16, gains, 2 * input, input < INPUTS);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
@@ -125,7 +111,7 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
     for (int octet = 0; octet < OCTETS; octet++)
 #pragma unroll
       for (int piece = 0; piece < 4; piece++) {
-        const int token = octet * 8 + g, input = (step * WARPS + warp) * STEP + piece * 32 + t * 8;
+        const int token = octet * 8 + g, input = (step * WARPS + warp) * STEP + piece_start(piece, t);
         u32* words = to[octet] + piece * 4;
         words[0] = words[1] = words[2] = words[3] = 0;
         if (token < tokens && input < INPUTS) read_global(words, x + token * INPUTS + input);
@@ -137,13 +123,13 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
     fetch_x(step + 1, next);
     asm volatile("cp.async.wait_group %0;" :: "n"(DEPTH - 1) : "memory");
     const u32 slot = ring + step % DEPTH * SLOT_BYTES;
+    if (NORM || GROUPS) __syncwarp();  // unlike the weights, the gains and scales were fetched by other lanes
     if (NORM) {
       // The norm's gain goes on here, and its scale on the sums at the end. The diagonal of x x^T gives the scale.
       u32 gain[16];
-      __syncwarp();  // unlike the weights, the gains were fetched by other lanes
 #pragma unroll
-      for (int piece = 0; piece < 4; piece++) read_shared(gain + piece * 4, slot + TILES * TILE_BYTES + piece * 64 + t * 16);
-      __syncwarp();
+      for (int piece = 0; piece < 4; piece++)
+        read_shared(gain + piece * 4, slot + TILES * TILE_BYTES + 2 * piece_start(piece, t));
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++)
 #pragma unroll
@@ -155,15 +141,24 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
     }
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
-      u32 w[32];
+      u32 stored[8 * LOADS], w[32];
 #pragma unroll
-      for (int piece = 0; piece < 8; piece++) read_shared(w + piece * 4, slot + tile * TILE_BYTES + piece * 512 + lane * 16);
+      for (int load = 0; load < 2 * LOADS; load++) read_shared(stored + load * 4, slot + tile * TILE_BYTES + load * 512 + lane * 16);
+      const half_bits* table = (const half_bits*)__cvta_shared_to_generic(slot + tile * TILE_BYTES + CODE_BYTES);
+#pragma unroll
+      for (int piece = 0; piece < 8; piece++) {  // four of each row
+        const bool lanes_differ = GROUPS > (BITS == 8 ? 2 : 4);
+        const int at = piece_start(piece % 4, lanes_differ ? t : 0) * GROUPS / STEP * 16 + piece / 4 * 8 + g;
+        decode(w + piece * 4, stored + piece / 4 * 4 * LOADS, piece % 4, GROUPS ? twice(table[at]) : 0,
+               ZEROS ? twice(table[GROUPS * 16 + at]) : 0);
+      }
 #pragma unroll
       for (int i = 0; i < 16; i += 2)
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++)
           mma(sums[tile][octet], w[i], w[16 + i], w[i + 1], w[17 + i], now[octet][i], now[octet][i + 1]);
     }
+    if (NORM || GROUPS) __syncwarp();
     fetch_weights(step + DEPTH);
   };
 
@@ -177,6 +172,8 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
   const bool finishes = column < COLUMNS && first_token < tokens;
   const float bias = BIAS && finishes ? widen(biases[column]) : 0;
   const float value_bias = BIAS && GATED && finishes ? widen(biases[COLUMNS + column]) : 0;
+  const float row_scale = CODE != plain && finishes ? row_scales[column] : 1;
+  const float value_row_scale = CODE != plain && GATED && finishes ? row_scales[COLUMNS + column] : 1;
   await_inputs();
 
   u32 xs[2][OCTETS][16];
@@ -211,8 +208,8 @@ matmul(const half_bits* x, const half_bits* weights, const half_bits* gains, con
     };
     const int row = own / TILE_COLUMNS * 16 + own % TILE_COLUMNS, at = token * COLUMNS + column;
     const float scale = NORM ? rsqrtf(total(16 * TILES) / INPUTS + eps) : 1;
-    float result = ACTIVATION(total(row) * scale + bias);
-    if (GATED) result *= total(row + 8) * scale + value_bias;
+    float result = ACTIVATION(total(row) * row_scale * scale + bias);
+    if (GATED) result *= total(row + 8) * value_row_scale * scale + value_bias;
     if (RESIDUAL) result += widen(token == first_token ? first_residual : y16[at]);
     if (FLOAT_OUT) ((float*)y)[at] = result;
     else y16[at] = narrow(result);

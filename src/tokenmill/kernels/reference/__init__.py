@@ -1,6 +1,6 @@
 """Every operation in plain torch: the definition that tuned kernels are held to, and the path for other hardware."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -9,8 +9,20 @@ from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
-from tokenmill.kernels.reference import attention, sampling
+from tokenmill.kernels.operands import (
+    Adapters,
+    AdapterSlots,
+    AttentionSpec,
+    Batch,
+    Draws,
+    Factors,
+    KVCache,
+    Matrix,
+    Norm,
+)
+from tokenmill.kernels.quantised import Quantised
+from tokenmill.kernels.reference import adapters as low_rank
+from tokenmill.kernels.reference import attention, quantised, sampling
 from tokenmill.kernels.reference.norm import normalized
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -34,11 +46,23 @@ class ReferenceKernels(Kernels):
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        data = torch.empty(weight.shape, device=self.device, dtype=self.dtype).copy_(weight)
+    def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if isinstance(weight, Quantised):
+            data, encoding = quantised.pack_codes(weight, self.device, self.dtype)
+        else:
+            data, encoding = torch.empty(weight.shape, device=self.device, dtype=self.dtype).copy_(weight), None
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        return Matrix(data, weight.shape[0], weight.shape[1], bias, gated)
+        return Matrix(data, weight.shape[0], weight.shape[1], bias, gated, encoding)
+
+    def allocate_adapters(
+        self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
+    ) -> AdapterSlots:
+        inputs = matrix.outputs if table else matrix.inputs
+        return low_rank.allocate(parts, inputs, num_slots, max_rank, self.device, self.dtype)
+
+    def fill_slot(self, slots: AdapterSlots, slot: int, factors: Sequence[Factors | None]) -> None:
+        low_rank.fill(slots, slot, factors)
 
     def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
         shape = (2, num_blocks, spec.num_kv_heads, block_size, spec.head_size)
@@ -49,8 +73,11 @@ class ReferenceKernels(Kernels):
         looked_up = drawn[(-1 - token_ids).clamp(min=0)].clamp(min=0)
         token_ids.copy_(torch.where(token_ids < 0, looked_up, token_ids))
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return table.data.index_select(0, ids)
+    def embed(self, table: Matrix, ids: Tensor, adapters: Adapters | None = None) -> Tensor:
+        rows = (
+            table.data.index_select(0, ids) if table.encoding is None else quantised.unpacked(table, ids).to(self.dtype)
+        )
+        return rows if adapters is None else low_rank.adapted(rows, adapters, lambda own, down: down.T[ids[own]])
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
@@ -61,12 +88,6 @@ class ReferenceKernels(Kernels):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return normalized(x, norm).to(x.dtype)
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        if not gated:
-            return ACTIVATIONS[activation](x)
-        gates, values = x.chunk(2, dim=-1)
-        return ACTIVATIONS[activation](gates) * values
-
     def linear(
         self,
         x: Tensor,
@@ -75,16 +96,27 @@ class ReferenceKernels(Kernels):
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         if norm is not None:
             x = self.normalize(x, norm)
-        y = F.linear(x, matrix.data, matrix.bias)
-        if activation is not None:
-            y = self.activate(y, activation, matrix.gated)
+        weight = matrix.data if matrix.encoding is None else quantised.unpacked(matrix).to(self.dtype)
+        if adapters is None:
+            y = F.linear(x, weight, matrix.bias)
+        else:
+            y = low_rank.adapted(F.linear(x, weight), adapters, lambda own, down: F.linear(x[own], down))
+            y = y if matrix.bias is None else y.add_(matrix.bias)
+        if activation is not None and matrix.gated:
+            gates, values = y.chunk(2, dim=-1)
+            y = ACTIVATIONS[activation](gates) * values
+        elif activation is not None:
+            y = ACTIVATIONS[activation](y)
         return y if residual is None else self.add(residual, y)
 
-    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
-        return self.linear(x, matrix, norm=norm).float()
+    def logits(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
+    ) -> Tensor:
+        return self.linear(x, matrix, norm=norm, adapters=adapters).float()
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(qkv, spec, cache, batch)

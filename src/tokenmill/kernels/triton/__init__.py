@@ -1,19 +1,28 @@
-"""The portable GPU path: Triton for everything but the matmuls, which are cuBLAS's."""
+"""The portable GPU path: Triton for everything but the 16-bit matmuls, which are cuBLAS's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.interface import Recorder
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
 from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.kernels.reference.quantised import STEP
+from tokenmill.kernels.triton import adapters as low_rank
 from tokenmill.kernels.triton import attention, rowwise, sampling
 from tokenmill.kernels.triton.card import Card
+from tokenmill.kernels.triton.ending import Ending, end
 from tokenmill.kernels.triton.graphs import GraphRecorder
+from tokenmill.kernels.triton.quantised import codes, matmul
+
+# With more, unpacking a quantised matrix for the moment costs less than cuBLAS then gains.
+MAX_TOKENS_ON_CODES = 512
 
 
 class TritonKernels(ReferenceKernels):
@@ -41,19 +50,21 @@ class TritonKernels(ReferenceKernels):
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
         rowwise.fill_pending(self.card, token_ids, drawn)
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        out = table.data.new_empty(len(ids), table.inputs)
-        self.take_rows(table.data, ids, out)
-        return out
+    def embed(self, table: Matrix, ids: Tensor, adapters: Adapters | None = None) -> Tensor:
+        if table.encoding is None:
+            out = table.data.new_empty(len(ids), table.inputs)
+            self.take_rows(table.data, ids, out)
+        else:
+            out = codes.unpack(self.card, table, self.dtype, ids).data
+        if adapters is None:
+            return out
+        return low_rank.expand(self.card, out, low_rank.shrink(self.card, ids, adapters), adapters, table, Ending())
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         rowwise.take_rows(self.card, x, rows, out)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalize(self.card, x, norm)
-
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return rowwise.activate(self.card, x, activation, gated)
 
     def linear(
         self,
@@ -63,19 +74,56 @@ class TritonKernels(ReferenceKernels):
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        if residual is not None and norm is None and activation is None and matrix.bias is None:
-            return residual.addmm_(x, matrix.data.T)  # cuBLAS adds as it writes
-        return super().linear(x, matrix, norm=norm, activation=activation, residual=residual)
+        return self._adapt_and_multiply(x, matrix, norm, Ending(activation, residual), adapters)
 
-    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
-        if not self.card.recent_stack or self.dtype == torch.float32:
-            return super().logits(x, matrix, norm=norm)
-        logits = torch.mm(x if norm is None else self.normalize(x, norm), matrix.data.T, out_dtype=torch.float32)
-        return logits if matrix.bias is None else logits.add_(matrix.bias)
+    def logits(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
+    ) -> Tensor:
+        return self._adapt_and_multiply(x, matrix, norm, Ending(wide=True), adapters)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(self.card, qkv, spec, cache, batch)
 
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
         sampling.sample(self.card, logits, draws, out)
+
+    def _adapt_and_multiply(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending, adapters: Adapters | None
+    ) -> Tensor:
+        order = matrix.encoding.order if matrix.encoding else None
+        if adapters is None and order is None:
+            return self._multiply(x, matrix, norm, ending)
+        x = self._normalized(x, norm)
+        ordered = x if order is None else x.index_select(1, order)
+        if adapters is None:
+            return self._multiply(ordered, matrix, None, ending)
+        shrunk = low_rank.shrink(self.card, x, adapters)
+        product = self._multiply(ordered, replace(matrix, bias=None, gated=False), None, Ending(wide=ending.wide))
+        return low_rank.expand(self.card, product, shrunk, adapters, matrix, ending)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
+        card, encoding = self.card, matrix.encoding
+        if encoding is None:
+            return self._multiply_in_cublas(self._normalized(x, norm), matrix, ending)
+        if encoding.fp8_inputs and encoding.group_size == STEP and card.multiplies_fp8(self.dtype):
+            return matmul.multiply(card, *rowwise.round_to_fp8(card, x, norm), matrix, ending, ending.output(x, matrix))
+        x = self._normalized(x, norm)
+        if len(x) <= (MAX_TOKENS_ON_CODES if card.multiplies_on_tensor_cores(self.dtype) else 16):
+            return matmul.multiply(card, x, None, matrix, ending, ending.output(x, matrix))
+        return self._multiply_in_cublas(x, codes.unpack(card, matrix, self.dtype), ending)
+
+    def _multiply_in_cublas(self, x: Tensor, matrix: Matrix, ending: Ending) -> Tensor:
+        if ending.wide and self.card.recent_stack and self.dtype != torch.float32:
+            logits = torch.mm(x, matrix.data.T, out_dtype=torch.float32)
+            return logits if matrix.bias is None else logits.add_(matrix.bias)
+        if ending.activation is None and ending.residual is None:
+            y = F.linear(x, matrix.data, matrix.bias)
+            return y.float() if ending.wide else y
+        if ending.activation is None and ending.residual is not None and matrix.bias is None:
+            return ending.residual.addmm_(x, matrix.data.T)  # cuBLAS adds as it writes
+        return end(self.card, F.linear(x, matrix.data)[:, None], matrix, ending, ending.output(x, matrix))
+
+    def _normalized(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if norm is None else self.normalize(x, norm)

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.config.model import Activation
 from tokenmill.kernels.operands import Norm
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
 SPAN = 1024  # elements that one program moves
+FP8_MAX = tl.constexpr(448.0)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -41,73 +41,58 @@ def take_rows(card: Card, x: Tensor, rows: Tensor, out: Tensor) -> None:
 
 @triton.jit
 def _normalize(
-    X, GAIN, BIAS, OUT, eps, SIZE: tl.constexpr, PADDED: tl.constexpr, CENTERED: tl.constexpr, DEPENDENT: tl.constexpr
+    X,
+    GAIN,
+    BIAS,
+    OUT,
+    SCALES,
+    eps,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    CENTERED: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):
     release_next(DEPENDENT)
     column = tl.arange(0, PADDED)
     live = column < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + column
-    gain = tl.load(GAIN + column, live).to(tl.float32)
+    if GAIN is not None:
+        gain = tl.load(GAIN + column, live, 0.0).to(tl.float32)
     await_inputs(DEPENDENT)
     x = tl.load(X + at, live, 0.0).to(tl.float32)
     if CENTERED:
         x = tl.where(live, x - tl.sum(x) / SIZE, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gain
+    if GAIN is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gain
     if BIAS is not None:
-        y += tl.load(BIAS + column, live).to(tl.float32)
-    tl.store(OUT + at, y, live)
+        x += tl.load(BIAS + column, live, 0.0).to(tl.float32)
+    if SCALES is not None:
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-20) / FP8_MAX
+        tl.store(SCALES + tl.program_id(0), scale)
+        x *= 1 / scale
+    tl.store(OUT + at, x, live)
 
 
 def normalize(card: Card, x: Tensor, norm: Norm) -> Tensor:
-    out, padded = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+    return _launch_normalize(card, x, norm, torch.empty_like(x), None)
+
+
+def round_to_fp8(card: Card, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """The normalised rows, each scaled to fill FP8's range, and the scales that restore them."""
+    scales = x.new_empty(len(x), dtype=torch.float32)
+    return _launch_normalize(card, x, norm, torch.empty_like(x, dtype=torch.float8_e4m3fn), scales), scales
+
+
+def _launch_normalize(card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> Tensor:
+    padded = triton.next_power_of_2(x.shape[1])
     card.launch(
         _normalize,
         (len(x),),
-        *(x, norm.gain, norm.bias, out, norm.eps),
+        *(x, norm and norm.gain, norm and norm.bias, out, scales, norm.eps if norm else 0.0),
         SIZE=x.shape[1],
         PADDED=padded,
-        CENTERED=norm.centered,
+        CENTERED=norm is not None and norm.centered,
         DEPENDENT=card.has_dependent_launch,
         num_warps=min(max(padded // 512, 1), 16),
-    )
-    return out
-
-
-@triton.jit
-def _activate(
-    X, OUT, SIZE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, SPAN: tl.constexpr, DEPENDENT: tl.constexpr
-):
-    release_next(DEPENDENT)
-    await_inputs(DEPENDENT)
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    inputs = X + row * SIZE * (2 if GATED else 1) + column
-    x = tl.load(inputs, column < SIZE, 0.0).to(tl.float32)
-    if KIND == "silu":
-        y = x * tl.sigmoid(x)
-    elif KIND == "gelu":
-        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    else:
-        tl.static_assert(KIND == "relu")
-        y = tl.where(x < 0, 0.0, x)  # keeps a NaN
-    if GATED:
-        y *= tl.load(inputs + SIZE, column < SIZE, 0.0).to(tl.float32)
-    tl.store(OUT + row * SIZE + column, y, column < SIZE)
-
-
-def activate(card: Card, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    size = x.shape[1] // 2 if gated else x.shape[1]
-    out = x.new_empty(len(x), size)
-    card.launch(
-        _activate,
-        (len(x), triton.cdiv(size, SPAN)),
-        *(x, out),
-        SIZE=size,
-        KIND=activation,
-        GATED=gated,
-        SPAN=SPAN,
-        DEPENDENT=card.has_dependent_launch,
     )
     return out

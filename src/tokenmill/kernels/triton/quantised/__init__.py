@@ -1,0 +1,1 @@
+"""Matmuls with quantised weights, in the layout of reference/quantised.py."""

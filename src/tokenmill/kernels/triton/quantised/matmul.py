@@ -1,0 +1,137 @@
+"""The matmul that reads codes.
+
+It computes the transposed product, weights @ x.T: tensor cores take their left operand from registers, which is where
+the decoded weights are. FP8 weights that allow it meet activations rounded to FP8, and need no decoding.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.kernels.operands import Matrix
+from tokenmill.kernels.triton.card import Card, await_inputs, release_next
+from tokenmill.kernels.triton.ending import Ending, end, store_ended
+from tokenmill.kernels.triton.quantised.codes import STEP, operands, weights_at
+
+TOKEN_TILES_TOGETHER = tl.constexpr(16)  # programs that run together then share their rows of x and their weights
+
+
+class Tiling(NamedTuple):
+    rows: int  # of the weight
+    tokens: int
+    parts: int  # of the inputs. More than one gives a narrow product enough programs, and needs a kernel to sum them.
+    num_warps: int
+    num_stages: int
+
+
+def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
+    tokens = min(max(triton.next_power_of_2(len(x)), 16), 128)
+    if not card.multiplies_on_tensor_cores(x.dtype):
+        tiling = Tiling(32, 16, 1, 4, 1)
+    elif card.shared_bytes < 160 * 1024:
+        tiling = Tiling(64, min(tokens, 64), 1, 4, 3)
+    else:
+        tiling = Tiling(128, tokens, 1, 8 if tokens == 128 else 4, 3)
+    programs = triton.cdiv(matrix.outputs, tiling.rows) * triton.cdiv(len(x), tiling.tokens)
+    parts = min(card.multiprocessors // programs, matrix.inputs // (4 * STEP.value), 8)
+    return tiling._replace(parts=1 << max(parts.bit_length() - 1, 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "parts"])
+def _matmul(
+    X,
+    TOKEN_SCALES,
+    BIAS,
+    OUT,
+    tokens,
+    parts,
+    columns,
+    CODES,
+    SCALES,
+    ZEROS,
+    ROW_SCALES,
+    outputs,
+    inputs,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRS: tl.constexpr,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    release_next(DEPENDENT)
+    COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
+    row_tiles, token_tiles = tl.cdiv(columns, COLUMNS), tl.cdiv(tokens, TOKENS)
+    program, part = tl.program_id(0), tl.program_id(1)
+    token_tile, row_tile = tl.swizzle2d(
+        program // row_tiles, program % row_tiles, token_tiles, row_tiles, TOKEN_TILES_TOGETHER
+    )
+    index = tl.arange(0, ROWS)
+    if GATED:  # 8 gates, then their 8 values: in the tensor cores' layout, one thread then holds both
+        rows = (row_tile * COLUMNS + index // 16 * 8 + index % 8) % columns + index // 8 % 2 * columns
+    else:
+        rows = (row_tile * COLUMNS + index) % columns  # those past the end are never stored
+    token = token_tile * TOKENS + tl.arange(0, TOKENS)
+    steps = tl.cdiv(inputs, STEP)
+    x_rows = X + (token % tokens).to(tl.int64)[None, :] * inputs
+
+    await_inputs(DEPENDENT)
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    for step in range(part * steps // parts, (part + 1) * steps // parts):
+        at = tl.arange(0, STEP) + step * STEP
+        x = tl.load(x_rows + at[:, None]) if WHOLE_STEPS else tl.load(x_rows + at[:, None], at[:, None] < inputs, 0.0)
+        if TOKEN_SCALES is None:
+            weights = weights_at(CODES, SCALES, ZEROS, rows, step, steps, outputs, CODE, GROUP, PAIRS)
+            sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
+        else:
+            codes = tl.load(CODES + (rows.to(tl.int64) * steps * STEP)[:, None] + at[None, :])
+            if SCALES is None:
+                sums = tl.dot(codes, x, sums)
+            else:
+                sums += tl.dot(codes, x) * tl.load(SCALES + step * outputs + rows).to(tl.float32)[:, None]
+
+    sums *= tl.load(ROW_SCALES + rows)[:, None]
+    if TOKEN_SCALES is not None:
+        sums *= tl.load(TOKEN_SCALES + token % tokens)[None, :]
+    values = sums
+    if GATED:
+        sums, values = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1).reshape(COLUMNS, TOKENS, 2).split()
+    column = row_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    out = OUT + (token.to(tl.int64) * parts + part)[None, :] * columns + column
+    live = (column < columns) & (token < tokens)[None, :]
+    store_ended(out, live, sums, values, BIAS, column, columns, KIND, GATED, RESIDUAL)
+
+
+def multiply(card: Card, x: Tensor, token_scales: Tensor | None, matrix: Matrix, ending: Ending, out: Tensor) -> Tensor:
+    """With `token_scales`, x is FP8."""
+    tiling = choose_tiling(card, x, matrix)
+
+    def launch(matrix: Matrix, ending: Ending, into: Tensor) -> Tensor:
+        codes = matrix.data if token_scales is None else matrix.data.view(x.dtype)
+        card.launch(
+            _matmul,
+            (triton.cdiv(matrix.outputs, tiling.rows) * triton.cdiv(len(x), tiling.tokens), tiling.parts),
+            *(x, token_scales, matrix.bias, into, len(x), tiling.parts, into.shape[-1]),
+            **operands(card, matrix) | {"CODES": codes},
+            **ending.constants(matrix),
+            WHOLE_STEPS=matrix.inputs % STEP.value == 0,
+            ROWS=tiling.rows,
+            TOKENS=tiling.tokens,
+            DEPENDENT=card.has_dependent_launch,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+        )
+        return into
+
+    if tiling.parts == 1:
+        return launch(matrix, ending, out)
+    parts = out.new_empty(len(x), tiling.parts, matrix.outputs, dtype=torch.float32)
+    return end(card, launch(replace(matrix, bias=None, gated=False), Ending(), parts), matrix, ending, out)
