@@ -1,7 +1,7 @@
 """A request's choices, gathered into a RequestOutput."""
 
-import dataclasses
 import time
+from dataclasses import replace
 
 from tokenmill.api.choice import Choice, logprobs_at
 from tokenmill.api.intake import Request
@@ -18,7 +18,7 @@ class Reply:
         self.failed = False  # whether any choice has ended with "error"
         self._num_unfinished = len(request.jobs)
         self._tokenizer = tokenizer if request.params.detokenize else None
-        self._metrics = RequestMetrics(request.arrival_time)
+        self._metrics = RequestMetrics(request.arrival_time)  # replaced, never changed: earlier outputs hold it
         self._prompt_logprobs: PromptLogprobs | None = None
         self._num_cached_tokens = 0
 
@@ -32,7 +32,7 @@ class Reply:
             self.failed |= choice.finish_reason == "error"
             self._num_unfinished -= 1
             if self._num_unfinished == 0:
-                self.finished, self._metrics.finished_time = True, time.time()
+                self.finished, self._metrics = True, replace(self._metrics, finished_time=time.time())
         return choice
 
     def take(self, *, delta: bool = False) -> RequestOutput:
@@ -44,7 +44,7 @@ class Reply:
             prompt_logprobs=self._prompt_logprobs,
             outputs=[choice.take(delta=delta) for choice in self.choices.values() if choice.has_news or not delta],
             finished=self.finished,
-            metrics=dataclasses.replace(self._metrics),
+            metrics=self._metrics,
             num_cached_tokens=self._num_cached_tokens,
         )
         if delta:
@@ -53,7 +53,9 @@ class Reply:
 
     def _record_start(self, choice: Choice, update: Update) -> None:
         if self._metrics.first_token_time is None and update.token_ids:
-            self._metrics.first_token_time, self._metrics.first_scheduled_time = time.time(), update.scheduled_time
+            self._metrics = replace(
+                self._metrics, first_token_time=time.time(), first_scheduled_time=update.scheduled_time
+            )
         if choice.index > 0:  # the first choice speaks for the prompt: the others find its blocks in the cache
             return
         self._num_cached_tokens = update.num_cached_tokens

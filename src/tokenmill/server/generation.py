@@ -1,7 +1,7 @@
 """Runs a checked request and sends its reply, whole or as server-sent events. It ends the work if the client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,7 +18,7 @@ from tokenmill.server.errors import ApiError, describe
 from tokenmill.server.service import Service
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second stops nginx from buffering
-_DONE = b"data: [DONE]\n\n"
+_FRAME = b"data: %b\n\n"
 _BYTES_PER_SCORE = 64  # of a reply
 
 
@@ -56,9 +56,7 @@ class GenerationResponse(Response):
         service.num_generating += 1
         try:
             if generation.streamed:
-                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-                async for frames in self._frames(stream):
-                    await send({"type": "http.response.body", "body": frames, "more_body": not frames.endswith(_DONE)})
+                await self._send_events(stream, send)
             else:
                 await Response(await self._whole(stream), media_type=self.media_type)(scope, receive, send)
         finally:
@@ -80,22 +78,22 @@ class GenerationResponse(Response):
             size, lambda: encode(self._generation.writer.whole([each.take() for each in stream.replies]))
         )
 
-    async def _frames(self, stream: Stream) -> AsyncIterator[bytes]:
+    async def _send_events(self, stream: Stream, send: Send) -> None:
         writer, index_of = self._generation.writer, {reply: index for index, reply in enumerate(stream.replies)}
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for replies in stream:
-                events: list[object] = []
+                frames = bytearray()
                 for reply in replies:
                     _check_sound(reply)
-                    events += writer.events(index_of[reply], reply.take(delta=True))
-                yield _framed(events)
-            yield _framed(writer.last_events()) + _DONE
+                    for event in writer.events(index_of[reply], reply.take(delta=True)):
+                        frames += _FRAME % encode(event)
+                await send({"type": "http.response.body", "body": bytes(frames), "more_body": True})
+            last_events = writer.last_events()
         except (ApiError, EngineDeadError) as error:  # the status has gone out, so the error is a frame
-            yield _framed([describe(error)]) + _DONE
-
-
-def _framed(events: Iterable[object]) -> bytes:
-    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+            last_events = [describe(error)]
+        last_frames = [_FRAME % data for data in (*map(encode, last_events), b"[DONE]")]
+        await send({"type": "http.response.body", "body": b"".join(last_frames)})
 
 
 def _check_sound(reply: Reply) -> None:

@@ -30,6 +30,7 @@ from tokenmill.server.service import Service
 
 LINGER_SECONDS = 2  # after the engine's death, so that a probe can see the 503
 FLUSH_SECONDS = 2  # for the last replies to reach clients that are slow to read them
+COLLECT_AFTER_OBJECTS = 20_000  # at Python's 700, one step's short-lived objects would set off several collections
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
@@ -45,6 +46,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
                 claimed.listen(listener.BACKLOG)
             logger.info("Serving %s at %s.", server.service.model_names[0], listener.address_of(claimed, args))
             gc.freeze()  # full collections then walk only what requests have made
+            gc.set_threshold(COLLECT_AFTER_OBJECTS)
             uvloop.run(server.run_on(claimed))
             if server.engine_death is not None:
                 raise server.engine_death
