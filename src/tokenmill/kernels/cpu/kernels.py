@@ -1,19 +1,33 @@
 """Each operation as a call into C, made at once or added to the recording in progress."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.cpu.call import Call, Fields
 from tokenmill.kernels.cpu.library import choose_variant
-from tokenmill.kernels.cpu.memory import WeightMemory, reserve
+from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor
 from tokenmill.kernels.cpu.pool import Pool
 from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
 from tokenmill.kernels.cpu.variants import STRIP
 from tokenmill.kernels.interface import Kernels, Recorder
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import (
+    Adapters,
+    AdapterSlots,
+    AttentionSpec,
+    Batch,
+    Draws,
+    Factors,
+    KVCache,
+    Matrix,
+    Norm,
+)
+from tokenmill.kernels.quantised import Quantised
 
 # In the order of native/operations.h.
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,6 +37,25 @@ PAGE = 16  # slots; this and the next are native/cache.h's
 MAX_HEAD_SIZE = 256
 ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
 NO_WINDOW = 1 << 30
+NO_ADAPTERS: Fields = {
+    "token_slots": None,
+    "tile_tokens": None,
+    "num_places": 0,
+    "inputs": 0,
+    "outputs": 0,
+    "num_parts": 0,
+    "part_bounds": None,
+    "rank_bounds": None,
+    "dtype": 0,
+    "down": None,
+    "down_bytes": 0,
+    "up": None,
+    "up_bytes": 0,
+    "gains": None,
+    "changes": None,
+    "workspace": None,
+    "workspace_bytes": 0,
+}
 
 
 class CpuKernels(Kernels):
@@ -47,38 +80,51 @@ class CpuKernels(Kernels):
         self._pool.close()
         self._weights = WeightMemory()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        if weight.dtype not in DTYPES:
-            weight = weight.float()
+    def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if isinstance(weight, Quantised):
+            weight = weight.dequantised()
         if bias is not None:
             bias = torch.empty(bias.shape, dtype=torch.float32).copy_(bias)
         outputs, inputs = weight.shape
-        lanes = self.variant.lanes
-        numbers = _round_up(outputs, STRIP * 2 * lanes) * _round_up(inputs, lanes)
-        data = self._weights.take(numbers * self.dtype.itemsize).view(self.dtype)
+        data = self._weights.take(self._packed_size(outputs, inputs) * self.dtype.itemsize).view(self.dtype)
         matrix = Matrix(data, outputs, inputs, bias, gated)
-        self._call(
-            "pack",
-            outputs,
-            matrix=_matrix(matrix),
-            weight=weight[:1, :1],  # only its address: the strides follow
-            weight_dtype=DTYPES.index(weight.dtype),
-            output_stride=weight.stride(0),
-            input_stride=weight.stride(1),
-        )
+        self._pack_into(matrix, weight)
         return matrix
 
-    def allocate_adapters(self, *args, **kwargs):  # type: ignore
-        raise NotImplementedError
+    def allocate_adapters(
+        self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
+    ) -> AdapterSlots:
+        """As native/adapters.h describes. Only the pages that `fill_slot` writes become resident."""
+        inputs, rank = matrix.outputs if table else matrix.inputs, _round_up(max_rank, self.variant.lanes)
+        return AdapterSlots(
+            tuple(parts),
+            down=reserve_tensor(self.dtype, num_slots, self._packed_size(len(parts) * rank, inputs)),
+            up=reserve_tensor(self.dtype, num_slots, sum(self._packed_size(part, rank) for part in parts)),
+            gains=reserve_tensor(torch.float32, num_slots, sum(parts)),
+            ranks=torch.zeros(num_slots, len(parts) + 1, dtype=torch.int32),
+        )
 
-    fill_slot = allocate_adapters
+    def fill_slot(self, slots: AdapterSlots, slot: int, factors: Sequence[Factors | None]) -> None:
+        ranks = [0 if each is None else _round_up(len(each.down), self.variant.lanes) for each in factors]
+        slots.ranks[slot] = torch.tensor([0, *accumulate(ranks)])
+        downs, unused = [], slots.up[slot]
+        for each, rank, outputs in zip(factors, ranks, slots.parts, strict=True):
+            if each is not None:
+                downs.append(F.pad(each.down.to(self.dtype), (0, 0, 0, rank - len(each.down))))
+                self._pack_into(Matrix(unused, outputs, len(each.down)), each.up)
+                unused = unused[self._packed_size(outputs, rank) :]
+        if downs:
+            down = torch.cat(downs)
+            self._pack_into(Matrix(slots.down[slot], len(down), down.shape[1]), down)
+            for each, gains in zip(factors, slots.gains[slot].split(list(slots.parts)), strict=True):
+                gains[:] = 1 if each is None or each.gains is None else each.gains
 
     def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
         if block_size % PAGE or spec.head_size > MAX_HEAD_SIZE:
             raise ValueError(f"The C kernels need blocks of a multiple of {PAGE} and heads of at most {MAX_HEAD_SIZE}.")
         pages = (num_blocks, spec.num_kv_heads, block_size // PAGE)
         numbers, slack = math.prod(pages) * PAGE * spec.head_size, 2 * self.variant.lanes
-        memory = torch.from_numpy(reserve((2 * numbers + slack) * self.dtype.itemsize)).view(self.dtype)
+        memory = reserve_tensor(self.dtype, 2 * numbers + slack)
         keys = memory[:numbers].view(*pages, spec.head_size, PAGE)
         values = memory[numbers : 2 * numbers].view(*pages, PAGE, spec.head_size)
         return KVCache(keys, values, block_size)
@@ -86,9 +132,10 @@ class CpuKernels(Kernels):
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
         self._call("fill_pending", len(token_ids), token_ids=token_ids, drawn=drawn, num_drawn=len(drawn))
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor, adapters: Adapters | None = None) -> Tensor:
         out = self._empty(len(ids), table.inputs)
-        self._call("embed", len(ids), table=_matrix(table), ids=ids, out=out)
+        adapter_fields = self._adapters(adapters, inputs=table.outputs, rows_at_once=self.threads, one_hot=True)
+        self._call("embed", len(ids), table=_matrix(table), ids=ids, adapters=adapter_fields, out=out)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -111,6 +158,7 @@ class CpuKernels(Kernels):
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         out = self._empty(len(x), _width(matrix)) if residual is None else residual
         workspace = self._empty(min(len(x), ROWS_AT_ONCE), _round_up(matrix.inputs, self.variant.lanes))
@@ -120,6 +168,7 @@ class CpuKernels(Kernels):
             x=x,
             norm=_norm(norm),
             matrix=_matrix(matrix),
+            adapters=self._adapters(adapters, inputs=matrix.inputs, rows_at_once=len(workspace)),
             activation=ACTIVATIONS.index(activation),
             accumulate=residual is not None,
             out=out,
@@ -128,8 +177,10 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def logits(self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None) -> Tensor:
-        return self.linear(x, matrix, norm=norm)
+    def logits(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
+    ) -> Tensor:
+        return self.linear(x, matrix, norm=norm, adapters=adapters)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         self._call(
@@ -172,6 +223,50 @@ class CpuKernels(Kernels):
         self._call(
             "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
         )
+
+    def _packed_size(self, outputs: int, inputs: int) -> int:
+        """In numbers, by the rules of native/panel.h."""
+        return _round_up(outputs, STRIP * 2 * self.variant.lanes) * _round_up(inputs, self.variant.lanes)
+
+    def _pack_into(self, matrix: Matrix, weight: Tensor) -> None:
+        if weight.dtype not in DTYPES:
+            weight = weight.float()
+        self._call(
+            "pack",
+            matrix.outputs,
+            matrix=_matrix(matrix),
+            weight=weight[:1, :1],  # only its address: the strides follow
+            weight_dtype=DTYPES.index(weight.dtype),
+            output_stride=weight.stride(0),
+            input_stride=weight.stride(1),
+        )
+
+    def _adapters(self, adapters: Adapters | None, *, inputs: int, rows_at_once: int, one_hot: bool = False) -> Fields:
+        if adapters is None:
+            return NO_ADAPTERS
+        slots, routing = adapters
+        padded_inputs = _round_up(inputs, self.variant.lanes)
+        band_size = slots.down.shape[1] // padded_inputs + (0 if one_hot else padded_inputs)
+        workspace = self._empty(self.threads, self.variant.tile_rows, band_size)
+        return {
+            "token_slots": routing.token_slots,
+            "tile_tokens": routing.tile_tokens,
+            "num_places": routing.tile_tokens.numel(),
+            "inputs": inputs,
+            "outputs": sum(slots.parts),
+            "num_parts": len(slots.parts),
+            "part_bounds": torch.tensor(slots.part_bounds, dtype=torch.int32),
+            "rank_bounds": slots.ranks,
+            "dtype": DTYPES.index(self.dtype),
+            "down": slots.down,
+            "down_bytes": slots.down[0].nbytes,
+            "up": slots.up,
+            "up_bytes": slots.up[0].nbytes,
+            "gains": slots.gains,
+            "changes": self._empty(rows_at_once, sum(slots.parts)),
+            "workspace": workspace,
+            "workspace_bytes": workspace[0].nbytes,
+        }
 
     def _empty(self, *shape: int) -> Tensor:
         recording = recording_on(self._pool)

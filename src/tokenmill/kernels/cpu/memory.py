@@ -1,6 +1,7 @@
 """Memory straight from the system: a page costs nothing until it is written, and goes back with its last tensor."""
 
 import contextlib
+import math
 import mmap
 
 import numpy as np
@@ -31,6 +32,10 @@ def reserve(size: int, *, huge_pages: bool = False) -> Bytes:
     memory = np.frombuffer(mapping, dtype=np.uint8)
     start = -memory.ctypes.data % alignment
     return memory[start : start + size]
+
+
+def reserve_tensor(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.from_numpy(reserve(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
 
 class WeightMemory:

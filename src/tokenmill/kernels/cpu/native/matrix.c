@@ -1,14 +1,8 @@
 // Writes a checkpoint's weight into panels, and reads rows back out.
+#include "adapters.h"
 #include "panel.h"
 
 enum { INPUTS_AT_ONCE = 128 };  // so that the part of the panel being filled stays in the first-level cache
-
-// The row of the checkpoint's weight that a panel's column holds, or -1 for padding.
-static int64_t output_of(const Matrix *matrix, int64_t panel, int column) {
-    const int64_t index = panel * panel_width(matrix) + column % panel_width(matrix);
-    if (index >= matrix->width) return -1;
-    return matrix->gated && column >= LANES ? matrix->width + index : index;
-}
 
 INLINE void pack_column(DType from, DType to, const Pack *op, int64_t panel, int column, int64_t first, int64_t end) {
     const int64_t output = output_of(&op->matrix, panel, column), inputs = op->matrix.inputs;
@@ -59,10 +53,11 @@ INLINE void unpack_row(DType dtype, const Matrix *table, int64_t id, float *out)
 }
 
 static void embed_row(const void *arguments, int64_t row, Thread thread) {
-    (void)thread;
     const Embed *op = arguments;
     const int64_t id = min(max(op->ids[row], 0), op->table.width - 1);  // a wrong id must not read stray memory
-    WITH_DTYPE(op->table.dtype, unpack_row(DTYPE, &op->table, id, op->out + row * op->table.inputs));
+    float *out = op->out + row * op->table.inputs;
+    WITH_DTYPE(op->table.dtype, unpack_row(DTYPE, &op->table, id, out));
+    adapt_embedding(&op->adapters, row, id, out, thread);
 }
 
 void op_embed(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, embed_row, arguments); }

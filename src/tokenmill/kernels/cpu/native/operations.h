@@ -30,6 +30,27 @@ typedef struct {
     int64_t centered;
 } Norm;
 
+// A matrix's adapter slots, as adapters.h lays them out, and the step's routing.
+typedef struct {
+    const int32_t *token_slots;  // null: there are no adapters
+    const int32_t *tile_tokens;
+    int64_t num_places;  // in tile_tokens
+    int64_t inputs;
+    int64_t outputs;
+    int64_t num_parts;
+    const int32_t *part_bounds;  // [num_parts + 1]
+    const int32_t *rank_bounds;  // [slots][num_parts + 1]
+    DType dtype;
+    char *down;  // [slots][down_bytes]
+    int64_t down_bytes;
+    char *up;  // [slots][up_bytes]
+    int64_t up_bytes;
+    const float *gains;  // [slots][outputs]
+    float *changes;      // [the rows that are worked on at once][outputs]
+    char *workspace;     // [threads][workspace_bytes], for a band of inputs and a band of ranks
+    int64_t workspace_bytes;
+} Adapters;
+
 typedef struct {
     char *keys;  // pages, as cache.h lays them out
     char *values;
@@ -50,6 +71,7 @@ typedef struct {
 typedef struct {
     Matrix table;
     const int32_t *ids;
+    Adapters adapters;
     float *out;
 } Embed;
 
@@ -84,10 +106,11 @@ typedef struct {
     const float *x;
     Norm norm;
     Matrix matrix;
+    Adapters adapters;
     Activation activation;
     int64_t accumulate;  // add to `out`, which is the residual
     float *out;
-    char *workspace;  // [workspace_rows][inputs, rounded up to LANES] floats
+    char *workspace;  // for the bands of that many rows
     int64_t workspace_rows;
 } Linear;
 

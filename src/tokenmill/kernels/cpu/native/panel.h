@@ -35,3 +35,20 @@ INLINE int64_t panel_bytes(const Matrix *matrix) {
 INLINE int64_t panel_width(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
 
 INLINE int64_t count_strips(const Matrix *matrix) { return divide_up(matrix->width, STRIP * panel_width(matrix)); }
+
+// Neighbouring rows of the checkpoint's weight. `count` may be above LANES, or for padding below 1.
+typedef struct {
+    int64_t first, count;
+} Outputs;
+
+// Those that a panel holds in its left vector, which is side 0, or in its right.
+INLINE Outputs outputs_of(const Matrix *matrix, int64_t panel, int side) {
+    const int64_t column = panel * panel_width(matrix) + (matrix->gated ? 0 : side * LANES);
+    return (Outputs){column + (matrix->gated ? side * matrix->width : 0), matrix->width - column};
+}
+
+// The row of the checkpoint's weight that a panel's column holds, or -1 for padding.
+INLINE int64_t output_of(const Matrix *matrix, int64_t panel, int column) {
+    const Outputs outputs = outputs_of(matrix, panel, column / LANES);
+    return column % LANES < outputs.count ? outputs.first + column % LANES : -1;
+}

@@ -1,0 +1,46 @@
+// The product of a few rows and a few panels, from which matmuls and adapters are built.
+#pragma once
+
+#include "panel.h"
+#include "tile.h"
+
+// Up to TILE_ROWS rows of activations, interleaved so that a tile reads them in one stream.
+typedef struct {
+    int64_t rows;
+    char *x;
+} Band;
+
+// What a tile prefetches as it works: `offset` bytes into each panel from `panels`, moving on by `step` for each cache
+// line that it reads.
+typedef struct {
+    const char *panels;
+    int64_t offset, step;
+} Lookahead;
+
+// A few rows take several panels at once: that keeps more sums in flight, and more streams coming from memory.
+INLINE int panels_at_once(int64_t rows) { return rows * STRIP < TILE_ROWS ? STRIP : 1; }
+
+// For a band that is bound by memory: prefetches just ahead of what it reads.
+INLINE Lookahead just_ahead(const char *weights, int panels) {
+    enum { BYTES_AHEAD = 2048 };
+    return (Lookahead){weights, BYTES_AHEAD / panels, CACHE_LINE};
+}
+
+// The type in which a dense tile takes its activations. Its band is [inputs / LANES][rows][LANES].
+INLINE DType operand_dtype(DType matrix_dtype) { return has_dot_product(matrix_dtype) ? matrix_dtype : FLOAT32; }
+
+INLINE int64_t dense_row_bytes(DType dtype, int64_t inputs) {
+    return round_up(inputs, LANES) * size_of(operand_dtype(dtype));
+}
+
+// Sets the vector of row `r` that starts at `input`.
+INLINE void store_in_band(DType dtype, Band band, int64_t r, int64_t input, floats x) {
+    const DType operand = operand_dtype(dtype);
+    store_as(operand, band.x + (input * band.rows + r * LANES) * size_of(operand), x);
+}
+
+// Makes norm(row) the band's row `r`.
+void arrange_dense(const Matrix *matrix, const Norm *norm, const float *row, Band band, int64_t r);
+
+// The band times 1 or panels_at_once(band.rows) neighbouring panels, into out[panels][rows].
+void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, Lookahead ahead, Pair *out);
