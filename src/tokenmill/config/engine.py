@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.entries import Entries
 from tokenmill.config.environment import switch
 from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles, locate
@@ -35,6 +36,7 @@ class EngineConfig:
     files: ModelFiles
     tokenizer_folder: Path | None  # holds the tokenizer and its templates; None with skip_tokenizer_init
     generation: GenerationConfig
+    adapter: AdapterFiles | None = None  # to be merged into the weights in `files`
 
 
 def resolve(args: EngineArgs) -> EngineConfig:

@@ -13,7 +13,9 @@ from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at a time
+ALREADY_MERGED = "already-merged"
 _LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
+_DTYPE = kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32")
 
 _Args = TypeVar("_Args", bound="EngineArgs")
 
@@ -25,7 +27,15 @@ class EngineArgs(Arguments):
     description = "an engine argument"
     vllm_options = VLLM_OPTIONS
 
-    model: str = option(kinds.TEXT, None, "A repository on the Hugging Face Hub, or a folder. Required.")
+    model: str = option(
+        kinds.TEXT, None, "A Hugging Face repository or a folder, of a model or PEFT adapter. Required."
+    )
+    base_model: str | None = option(
+        kinds.TEXT,
+        None,
+        "Where model is an adapter, the repository or folder to apply it to. Unset: the one that the adapter names. "
+        f"With {ALREADY_MERGED}, the full weights beside the adapter run without it.",
+    )
     tokenizer: str | None = option(kinds.TEXT, None, "The tokenizer's repository or folder. Unset: the model's.")
     tokenizer_mode: str = option(
         kinds.choice("auto", hf="auto", slow="auto"), "auto", "All three modes use the tokenizers library."
@@ -61,9 +71,7 @@ class EngineArgs(Arguments):
         "The names of vLLM's other readers of safetensors stand for safetensors.",
     )
     dtype: Literal["auto"] | DTypeName = option(
-        kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
-        "auto",
-        "The type of weights and activations. With auto, the checkpoint and the device decide.",
+        _DTYPE, "auto", "The type of weights and activations. With auto, the checkpoint and the device decide."
     )
     quantization: str | None = option(
         kinds.TEXT,
@@ -113,6 +121,15 @@ class EngineArgs(Arguments):
         kinds.SWITCH, None, "Plan the next step while this one runs. Unset: chosen for the device."
     )
     enforce_eager: bool = option(kinds.SWITCH, False, "Capture no CUDA graphs.")
+    enable_lora: bool = option(kinds.SWITCH, False, "Let each request choose a LoRA adapter.")
+    max_loras: int = option(kinds.integer(1, 1024), 1, "The most adapters in one step.")
+    max_lora_rank: int = option(kinds.integer(1, 512), 16, "The highest rank that a request's adapter may have.")
+    max_cpu_loras: int | None = option(
+        kinds.POSITIVE, None, "The most adapters kept in the host's memory; at least max_loras. Unset: max_loras."
+    )
+    lora_dtype: Literal["auto"] | DTypeName = option(
+        _DTYPE, "auto", "Adapters run in the model's dtype. Naming a type only checks that it is that one."
+    )
     max_logprobs: int = option(
         kinds.integer(-1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.config import kinds
 from tokenmill.config.arguments import Arguments, option
+from tokenmill.config.lora_modules import LORA_MODULES, LoraModule
 from tokenmill.config.vllm_server_options import VLLM_SERVER_OPTIONS
 from tokenmill.logs import logger
 
@@ -25,6 +26,9 @@ class ServerArgs(Arguments):
     )
     served_model_name: list[str] = option(
         kinds.NAMES, [], "The names that clients call the model by. Metrics use the first. Unset: the model, as given."
+    )
+    lora_modules: list[LoraModule] = option(
+        LORA_MODULES, [], "Adapters to serve beside the model, each as name=path or as JSON. Needs enable_lora."
     )
     root_path: str | None = option(kinds.TEXT_OR_EMPTY, None, "The prefix under which a proxy shows the server.")
     middleware: list[str] = option(

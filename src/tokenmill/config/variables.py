@@ -6,7 +6,7 @@ import re
 
 from tokenmill import logs
 from tokenmill.config import kinds
-from tokenmill.config.environment import setting, switch
+from tokenmill.config.environment import setting
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
@@ -30,6 +30,7 @@ SERVER_VARIABLES = {
     "LOG_STATS_INTERVAL": "Seconds between lines of statistics under load. Unset: 10.",
     "ENGINE_ITERATION_TIMEOUT_S": "Seconds without a step, while there is work, after which the engine counts as dead. "
     "Unset: 60 on a GPU, 600 on a CPU.",
+    "ALLOW_RUNTIME_LORA_UPDATING": "`1` adds `POST /v1/load_lora_adapter` and `/v1/unload_lora_adapter`.",
     "SERVER_DEV_MODE": "`1` adds `POST /reset_prefix_cache`.",
 }
 _PREFIXES = ("TOKENMILL_", "VLLM_")
@@ -48,10 +49,7 @@ def check_environment() -> None:
             continue
         if _SERVICE_LINK.fullmatch(name) or value.startswith("tcp://"):
             continue
-        if name == "ALLOW_RUNTIME_LORA_UPDATING":
-            if switch(name):
-                logger.warning("%s is ignored: adapters are not applied, and no route loads one.", variable)
-        elif nearest := difflib.get_close_matches(name, known, 1, 0.85):
+        if nearest := difflib.get_close_matches(name, known, 1, 0.85):
             logger.warning("%s is ignored; did you mean %s?", variable, variable.removesuffix(name) + nearest[0])
         else:
             idle.append(variable)

@@ -27,10 +27,10 @@ _refuse(
     kv_cache_dtype="auto",
 )
 _refuse("quantization chooses among the ways to quantise on load", values="quantization_config")
+_refuse("of PEFT's methods, only LoRA is applied", switches="enable_prompt_adapter")
+_refuse("an adapter is applied to every module that it was trained on", lists="lora_target_modules")
 _refuse(
-    "adapters are not applied (merge one into its base model with PEFT)",
-    switches="enable_lora enable_prompt_adapter",
-    values="default_mm_loras qlora_adapter_name_or_path",
+    "an adapter is given as the model, or chosen by a request", values="default_mm_loras qlora_adapter_name_or_path"
 )
 _refuse(
     "there is no speculative decoding",
@@ -140,14 +140,15 @@ _ignore(
     lists="numa_bind_cpus numa_bind_nodes",
 )
 _ignore(
-    "it tunes adapters, and none is in use",
-    switches="""enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
-    enable_tower_connector_lora fully_sharded_loras specialize_active_lora""",
-    values="lora_split_k_reduction max_cpu_loras max_expert_lora_rank max_lora_cls_labels",
-    lists="lora_target_modules",
-    max_loras=1,
-    max_lora_rank=16,
-    lora_dtype="auto",
+    "it tunes vLLM's kernels for adapters",
+    switches="fully_sharded_loras specialize_active_lora",
+    values="lora_split_k_reduction",
+)
+_ignore("an adapter's changes to the embeddings are always applied", switches="enable_lora_embedding_modules")
+_ignore(
+    "it concerns adapters for experts, encoders or classifiers, and no supported model has those",
+    switches="enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora",
+    values="max_expert_lora_rank max_lora_cls_labels",
 )
 _ignore(
     "it tunes offloading or sleep, and neither is in use",

@@ -11,7 +11,7 @@ _refuse(
     values="tool_call_parser tool_server",
     tool_parser_plugin="",
 )
-_refuse("adapters are not applied (merge one into its base model with PEFT)", lists="lora_modules prompt_adapters")
+_refuse("of PEFT's methods, only LoRA is applied", lists="prompt_adapters")
 _refuse(
     "the server speaks OpenAI's API over HTTP, with an engine of its own",
     switches="grpc headless tokens_only enable_scale_out",

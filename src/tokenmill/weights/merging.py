@@ -1,0 +1,170 @@
+"""A checkpoint with an adapter merged into it, in float32 and one tensor at a time, as they are read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tokenmill.config.adapter_names import HEAD, bare, is_token_table, is_vocabulary
+from tokenmill.errors import ModelError
+from tokenmill.kernels.quantised import Quantised
+from tokenmill.logs import logger
+from tokenmill.weights.adapter import Adapter, Change
+from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.unwrapping import unwrapped
+
+
+class MergedCheckpoint(Checkpoint):
+    """Load the model from it, then call `check_used`, and apply what is left in `unmerged` at run time."""
+
+    def __init__(self, checkpoint: Checkpoint, adapter: Adapter) -> None:
+        self._base = unwrapped(checkpoint, adapter.source, has_adapter=True)
+        self._adapter = adapter
+        self._is_tied = adapter.base is not None and adapter.base.is_tied
+        self.names = self._base.names
+        self.num_parameters = checkpoint.num_parameters
+        # The adapter's names of modules and tensors, by their bare forms.
+        self._spellings = {bare(name): name for name in (*adapter.changes, *adapter.replacements, *adapter.token_rows)}
+        self._used: set[tuple[str, str]] = set()  # what was applied, as (kind, the adapter's name)
+        self._superseded: list[str] = []  # the beginnings of the base's names that need not be read
+        self._left_out: dict[str, Change] = {}
+
+    @property
+    def unmerged(self) -> Adapter | None:
+        """The changes to quantised matrices, under the checkpoint's names. Rounding a sum again would lose them."""
+        if not self._left_out:
+            return None
+        return Adapter(self._adapter.source, self._adapter.digest, dict(self._left_out), {})
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        tensor = self._replacement(name, shape)
+        if tensor is None:
+            tensor = self._base.read(f"{self._home(module)}.{leaf}", shape)
+        if leaf == "weight" and len(shape) == 2:  # a table, whose rows are the inputs
+            tensor = self._with_token_rows(module, tensor)
+            change = self._change(module, shape[1], shape[0])
+            return tensor if change is None else _merged(tensor.T, change).T
+        change = self._adapter.changes.get(self._spelling(module))
+        if leaf == "bias" and change is not None and change.bias is not None:
+            self._adapter.check_fit(self._spelling(module), shape[0], change.shape[1])
+            self._used.add(("bias", self._spelling(module)))
+            return tensor.float() + change.bias.to(tensor.device)
+        return tensor
+
+    def read_matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Tensor | Quantised:
+        weight: Tensor | Quantised
+        replacement = self._replacement(f"{module}.weight", (inputs, outputs) if transposed else (outputs, inputs))
+        if replacement is None:
+            weight = self._base.read_matrix(self._home(module), outputs, inputs, transposed=transposed)
+        else:
+            weight = replacement.T if transposed else replacement
+        change = self._change(module, outputs, inputs)
+        if isinstance(weight, Quantised):
+            if change is not None:
+                self._left_out[module] = replace(change, bias=None)
+            return weight
+        weight = self._with_token_rows(module, weight)
+        return weight if change is None else _merged(weight, change)
+
+    def has_matrix(self, module: str) -> bool:
+        return self._base.has_matrix(module) or self._spelling(f"{module}.weight") in self._adapter.replacements
+
+    def unread(self) -> list[str]:
+        return [name for name in self._base.unread() if not name.startswith(tuple(self._superseded))]
+
+    def close(self, *, complete: bool = False) -> None:
+        self._base.close(complete=complete)
+
+    def check_used(self) -> None:
+        """Refuses an adapter of which anything is left over, and otherwise logs what was done with it."""
+        adapter = self._adapter
+        for module, change in adapter.changes.items():
+            if ("change", module) not in self._used:
+                raise adapter.unmatched(change.tensor_name(module))
+            if change.bias is not None and ("bias", module) not in self._used:
+                raise ModelError(
+                    f"The adapter {adapter.source!r} sets lora_bias, and {module!r} has no bias to merge that into; "
+                    "train it without lora_bias."
+                )
+        for kind, names in (("replacement", adapter.replacements), ("rows", adapter.token_rows)):
+            if left_over := [name for name in names if (kind, name) not in self._used]:
+                raise adapter.unmatched(left_over[0])
+        self._report()
+
+    def _report(self) -> None:
+        adapter = self._adapter
+        base = adapter.base.source if adapter.base else "its base"
+        size = f"{len(adapter.changes)} modules, rank {adapter.max_rank}"
+        size += f", {len(adapter.replacements)} tensors replaced" if adapter.replacements else ""
+        if self._left_out:
+            logger.info("Applying the adapter %s (%s) unmerged to %s, which is quantised.", adapter.source, size, base)
+        else:
+            logger.info("Merged the adapter %s (%s) into %s.", adapter.source, size, base)
+
+    def _spelling(self, name: str) -> str:
+        return self._spellings.get(bare(name), name)
+
+    def _home(self, module: str) -> str:
+        """The base's module with these weights. Of two that are tied, a checkpoint may hold either."""
+        if not (self._is_tied and is_vocabulary(module)) or self._base.has_matrix(module):
+            return module
+        stored = (name.removesuffix(".weight") for name in self._base.names if name.endswith(".weight"))
+        return next(filter(is_vocabulary, stored), module)
+
+    def _replacement(self, name: str, shape: Sequence[int]) -> Tensor | None:
+        adapter, own = self._adapter, self._spelling(name)
+        module, _, leaf = name.rpartition(".")
+        if own not in adapter.replacements and self._is_tied and is_vocabulary(module) and leaf == "weight":
+            # PEFT loads a saved embedding into the tensor that both modules share, unless it trained a copy.
+            saved = (each.removesuffix(".weight") for each in adapter.replacements if each.endswith(".weight"))
+            shared = (each for each in saved if is_vocabulary(each) and each not in adapter.copied_modules)
+            own = f"{next(shared, module)}.weight"
+        if own not in adapter.replacements:
+            return None
+        tensor = adapter.replacements[own]
+        if tensor.shape != tuple(shape):
+            raise adapter.misshapen(own, tensor.shape, tuple(shape))
+        self._used.add(("replacement", own))
+        self._superseded.append(name)
+        if leaf == "weight":  # a quantised matrix goes by other names
+            self._superseded += [
+                each for each in self.names if each.startswith(f"{module}.") and not each.endswith(".bias")
+            ]
+        return tensor
+
+    def _change(self, module: str, outputs: int, inputs: int) -> Change | None:
+        own = self._spelling(module)
+        if own not in self._adapter.changes:
+            return None
+        self._adapter.check_fit(own, outputs, inputs)
+        self._used.add(("change", own))
+        return self._adapter.changes[own]
+
+    def _with_token_rows(self, module: str, weight: Tensor) -> Tensor:
+        adapter, own = self._adapter, self._spelling(module)
+        if module == HEAD and self._is_tied and HEAD not in (*adapter.token_rows, *adapter.copied_modules):
+            own = next(filter(is_token_table, adapter.token_rows), own)
+        if own not in adapter.token_rows:
+            return weight
+        token_ids, rows = adapter.token_rows[own]
+        if (largest := int(token_ids.max())) >= len(weight):
+            raise ModelError(
+                f"The trainable_token_indices of the adapter {adapter.source!r} reach {largest}, and the model has "
+                f"{len(weight)} tokens; save the adapter again with save_embedding_layers=True."
+            )
+        if rows.shape[1] != weight.shape[1]:
+            raise adapter.misshapen(own, rows.shape, (len(rows), weight.shape[1]))
+        self._used.add(("rows", own))
+        return weight.float().index_copy(0, token_ids.to(weight.device), rows.to(weight.device, torch.float32))
+
+
+def _merged(weight: Tensor, change: Change) -> Tensor:
+    """A new float32 [outputs, inputs], laid out like `weight`."""
+    merged = weight.to(torch.float32, copy=True)
+    merged.addmm_(change.up.to(merged), change.down.to(merged))
+    if change.magnitudes is not None:
+        norms = merged.norm(dim=1).clamp(min=1e-20)  # a row of zeros stays one
+        merged *= (change.magnitudes.to(merged) / norms)[:, None]
+    return merged

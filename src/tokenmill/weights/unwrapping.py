@@ -1,0 +1,57 @@
+"""The base model within a whole PEFT model that was saved with its prefixes."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tokenmill.config.adapter_names import parse_name
+from tokenmill.errors import ModelError
+from tokenmill.kernels.quantised import Quantised
+from tokenmill.weights.checkpoint import Checkpoint
+
+_MARKS = ("base_model.model.", ".base_layer.", ".lora_A.")
+
+
+def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False) -> Checkpoint:
+    """The checkpoint under a plain model's names. `has_adapter`: the caller applies the adapter that it may hold."""
+    if not any(mark in name for name in checkpoint.names for mark in _MARKS):
+        return checkpoint
+    stored_names = {}
+    for stored_name in sorted(checkpoint.names):
+        name = parse_name(stored_name)
+        if not name.is_adapters_own:
+            stored_names[name.plain] = stored_name
+        elif not has_adapter:
+            raise ModelError(
+                f"The weights of {source!r} hold an unmerged adapter ({stored_name!r}), whose scale they do not "
+                "record; put its adapter_config.json beside them, or save the model after merge_and_unload()."
+            )
+    return _UnwrappedCheckpoint(checkpoint, stored_names)
+
+
+class _UnwrappedCheckpoint(Checkpoint):
+    def __init__(self, checkpoint: Checkpoint, stored_names: dict[str, str]) -> None:
+        self.names = frozenset(stored_names)
+        self.num_parameters = checkpoint.num_parameters
+        self._checkpoint = checkpoint
+        self._stored_names = stored_names
+        self._stored_modules = {
+            name.rpartition(".")[0]: stored.rpartition(".")[0] for name, stored in stored_names.items()
+        }
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        return self._checkpoint.read(self._stored_names.get(name, name), shape)
+
+    def read_matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Tensor | Quantised:
+        stored = self._stored_modules.get(module, module)
+        return self._checkpoint.read_matrix(stored, outputs, inputs, transposed=transposed)
+
+    def has_matrix(self, module: str) -> bool:
+        return self._checkpoint.has_matrix(self._stored_modules.get(module, module))
+
+    def unread(self) -> list[str]:
+        unread = set(self._checkpoint.unread())
+        return sorted(name for name, stored in self._stored_names.items() if stored in unread)
+
+    def close(self, *, complete: bool = False) -> None:
+        self._checkpoint.close(complete=complete)
