@@ -133,7 +133,6 @@ def test_qwen_windows(entries, windows):
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_attention_heads": 5}, "not a multiple"),

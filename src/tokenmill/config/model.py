@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenmill.config.quantisation_scheme import OnLoad, Quantisation
+
 DTypeName = Literal["bfloat16", "float16", "float32"]
 # "gelu" is the exact one, with erf; "gelu_tanh" is its approximation (gelu_new, gelu_pytorch_tanh, gelu_fast).
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -42,6 +44,8 @@ class ModelConfig:
     checkpoint_dtype: DTypeName
     windows: tuple[int | None, ...]  # for each layer: how many tokens a query sees, itself included; None is all
     rotary: RotaryConfig | None = None  # None: positions are learned, and context_length is a hard limit
+    quantisation: Quantisation | None = None  # as the checkpoint is stored
+    quantise_to: OnLoad | None = None  # what its ordinary matrices become while they load
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
     mlp_bias: bool = False  # Llama; for OPT, enable_bias
     qk_layernorm: bool = False  # Phi

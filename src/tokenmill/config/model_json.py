@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import reprlib
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -51,13 +50,6 @@ def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
 
 def model_config(config: Entries) -> ModelConfig:
     family = _family(config)
-    quantization = config.get("quantization_config") or config.get("compression_config") or config.get("quantization")
-    if quantization:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ModelError(
-            f"In {config.origin}, a quantization_config ({reprlib.repr(method or quantization)}) marks quantised "
-            "weights, which are not supported; use the model's 16-bit checkpoint."
-        )
     config.require_neutral("is_causal", True)
     config.require_neutral("is_encoder_decoder", False)
     config.require_neutral("pruned_heads", {})

@@ -9,6 +9,7 @@ from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.quantisation_scheme import HEAD, Scheme, on_load_scheme
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import AttentionSpec
@@ -53,17 +54,52 @@ def free_bytes(device: torch.device) -> int:
 
 def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
     """Before the download, and before the operating system would end the process for it."""
-    model = config.model
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    mlp = (3 if model.activation == "silu" else 2) * model.intermediate_size  # SiLU goes with a gate
-    vocabulary = (1 if model.tie_word_embeddings else 2) * model.vocab_size
-    needed = model.hidden_size * (model.num_layers * (attention + mlp) + vocabulary) * dtype.itemsize
+    needed = weight_bytes(config.model, dtype)
     if needed > (free := free_bytes(device)):
-        remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else "choose a smaller model"
+        if _layer_scheme(config.model) is not None:
+            remedy = "choose a smaller model"
+        else:
+            remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else 'pass quantization="int8" or "int4"'
         raise CapacityError(
             f"The weights of {config.args.model!r} take about {_size(needed)}, but {device} has {_size(free)} free; "
             f"free some memory or {remedy}."
         )
+
+
+def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
+    """A lower estimate: it leaves out zero points, and takes a mix of schemes for its smallest."""
+
+    def matrix_bytes(rows: int, scheme: Scheme | None) -> int:
+        weights = rows * model.hidden_size
+        if scheme is None:
+            return weights * dtype.itemsize
+        return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
+
+    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    layers = matrix_bytes(
+        model.num_layers * (attention + _mlp_rows(model) + model.intermediate_size), _layer_scheme(model)
+    )
+    embedding = 0 if model.tie_word_embeddings else matrix_bytes(model.vocab_size, None)
+    return layers + embedding + matrix_bytes(model.vocab_size, _head_scheme(model))
+
+
+def _mlp_rows(model: ModelConfig) -> int:
+    """Of the MLP's first matrix. SiLU goes with a gate."""
+    return (2 if model.activation == "silu" else 1) * model.intermediate_size
+
+
+def _layer_scheme(model: ModelConfig) -> Scheme | None:
+    """In memory, where NF4 is dequantised."""
+    if model.quantise_to:
+        return on_load_scheme(model.quantise_to, is_head=False)
+    schemes = model.quantisation.schemes if model.quantisation else []
+    return min((scheme for scheme in schemes if scheme.code != "nf4"), key=lambda scheme: scheme.bits, default=None)
+
+
+def _head_scheme(model: ModelConfig) -> Scheme | None:
+    if model.quantise_to:
+        return on_load_scheme(model.quantise_to, is_head=True)
+    return model.quantisation.scheme_of(HEAD) if model.quantisation else None
 
 
 class MemoryBudget:
@@ -138,7 +174,15 @@ def _step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels) -> int:
     logits = 4 * 3 * (rows * model.vocab_size + min(MAX_LOGITS, limits.max_num_batched_tokens * model.vocab_size))
     # The allocator cannot always reuse what a step of another size left, and recorded steps have memory of their own.
     activations = limits.max_num_batched_tokens * each_token * 3 // 2
-    return activations + logits + (LIBRARY_BYTES if kernels.device.type == "cuda" else 0)
+    on_gpu = LIBRARY_BYTES + _largest_quantised_matrix(model) * kernels.dtype.itemsize
+    return activations + logits + (on_gpu if kernels.device.type == "cuda" else 0)
+
+
+def _largest_quantised_matrix(model: ModelConfig) -> int:
+    """In weights. A long step unpacks one matrix at a time for cuBLAS."""
+    qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_size
+    layer_rows = max(qkv_rows, _mlp_rows(model)) if _layer_scheme(model) else 0
+    return model.hidden_size * max(layer_rows, model.vocab_size if _head_scheme(model) else 0)
 
 
 def _size(num_bytes: float) -> str:

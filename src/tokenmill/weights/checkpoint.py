@@ -3,16 +3,20 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.model import ModelConfig
+from tokenmill.config.quantisation_scheme import HEAD
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.logs import progress_bar
 from tokenmill.weights.formats import map_tensors
+from tokenmill.weights.quantised.dummy import dummy_matrix
 from tokenmill.weights.selection import select_weight_files
 
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -55,7 +59,7 @@ class Checkpoint(ABC):
 def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
     """Download the weights if need be. Stored tensors come on the CPU; dummy ones are made on `device`."""
     if config.args.load_format == "dummy":
-        return _DummyCheckpoint(device)
+        return _DummyCheckpoint(config.model, device)
     selected = select_weight_files(config.files, config.args.load_format)
     tensors = _gather(config.files.fetch(selected.names), selected.index)
     return _StoredCheckpoint(config.files.source, tensors, show_progress=config.args.use_tqdm_on_load)
@@ -133,17 +137,32 @@ class _DummyCheckpoint(Checkpoint):
     # The count is prime, so that no two rows come out the same.
     _PERIOD = 1_000_003
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, model: ModelConfig, device: torch.device) -> None:
         self.names = frozenset()
         self.num_parameters = None
+        self._quantisation = model.quantisation
+        self._root = "transformer." if model.family == "gpt2" else "model."
         self._generator = torch.Generator(device)
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's scale
+        return self._draw(name, shape, lambda noise: (mean + 0.02 * noise).to(torch.bfloat16))
+
+    def read_matrix(
+        self, module: str, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        # With no names to go by, the loader leaves out the root that config.json's rules spell.
+        full_name = module if module == HEAD else self._root + module.removeprefix(self._root)
+        scheme = self._quantisation.scheme_of(full_name) if self._quantisation else None
+        if scheme is None or scheme.code == "nf4":
+            return super().read_matrix(module, outputs, inputs, transposed=transposed)
+        return dummy_matrix(scheme, outputs, inputs, partial(self._draw, module))
+
+    def _draw(self, name: str, shape: Sequence[int], convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         size = math.prod(shape)
-        is_norm_scale = len(shape) == 1 and name.endswith("weight")
         self._generator.manual_seed(zlib.crc32(name.encode()))
-        values = torch.empty(min(size, self._PERIOD), device=self._generator.device, dtype=torch.float32)
-        values = values.normal_(1.0 if is_norm_scale else 0.0, 0.02, generator=self._generator).to(torch.bfloat16)
+        noise = torch.empty(min(size, self._PERIOD), device=self._generator.device, dtype=torch.float32)
+        values = convert(noise.normal_(generator=self._generator))
         return values.repeat(math.ceil(size / self._PERIOD))[:size].view(tuple(shape))
 
     def unread(self) -> list[str]:
