@@ -14,12 +14,15 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.config.quantisation_scheme import HEAD
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
-from tokenmill.logs import progress_bar
+from tokenmill.logs import logger, progress_bar
 from tokenmill.weights.formats import map_tensors
+from tokenmill.weights.pages import MappedPages
+from tokenmill.weights.quantised import readers
 from tokenmill.weights.quantised.dummy import dummy_matrix
+from tokenmill.weights.quantised.stored import Shape, StoredModule
 from tokenmill.weights.selection import select_weight_files
 
-_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Checkpoint(ABC):
@@ -57,12 +60,22 @@ class Checkpoint(ABC):
 
 
 def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
-    """Download the weights if need be. Stored tensors come on the CPU; dummy ones are made on `device`."""
+    """Download the weights if need be. Plain tensors come on the CPU; quantised and dummy ones on `device`."""
     if config.args.load_format == "dummy":
         return _DummyCheckpoint(config.model, device)
     selected = select_weight_files(config.files, config.args.load_format)
-    tensors = _gather(config.files.fetch(selected.names), selected.index)
-    return _StoredCheckpoint(config.files.source, tensors, show_progress=config.args.use_tqdm_on_load)
+    paths = config.files.fetch(selected.names)
+    tensors, quantisation = _gather(paths, selected.index), config.model.quantisation
+    if quantisation and quantisation.method == "bitsandbytes":
+        then = f"quantised to {config.model.quantise_to}"
+        logger.info(
+            "The bitsandbytes NF4 weights of %s are dequantised while they load, and %s.",
+            config.files.source,
+            then
+            if config.model.quantise_to
+            else 'take the memory of unquantised ones; quantization="int8" halves that',
+        )
+    return _StoredCheckpoint(config, tensors, MappedPages(paths, tensors.values()), device)
 
 
 def _gather(paths: list[Path], index: dict[str, str]) -> dict[str, torch.Tensor]:
@@ -79,16 +92,59 @@ def _gather(paths: list[Path], index: dict[str, str]) -> dict[str, torch.Tensor]
 
 
 class _StoredCheckpoint(Checkpoint):
-    def __init__(self, source: str, tensors: dict[str, torch.Tensor], *, show_progress: bool) -> None:
+    def __init__(
+        self, config: EngineConfig, tensors: dict[str, torch.Tensor], pages: MappedPages, device: torch.device
+    ) -> None:
         self.names = frozenset(tensors)
         self.num_parameters = sum(tensor.numel() for tensor in tensors.values())
-        self._source = source
+        self._source = config.files.source
+        self._quantisation = config.model.quantisation
+        self._pages = pages
+        self._device = device
         self._tensors = tensors
-        self._unread = set(tensors)
-        total_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self._progress = progress_bar(total=total_bytes, description="Loading weights", unit="B", enabled=show_progress)
+        self._unread = {name for name in tensors if not (self._quantisation and name.endswith(readers.UNUSED))}
+        total_bytes = sum(tensors[name].nbytes for name in self._unread)
+        self._progress = progress_bar(
+            total=total_bytes, description="Loading weights", unit="B", enabled=config.args.use_tqdm_on_load
+        )
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        if name.endswith(".weight") and self._is_quantised(name.removesuffix(".weight")):
+            raise ModelError(
+                f"The tensor {name!r} of {self._source!r} is quantised, which only a linear layer's may be; "
+                "use a checkpoint that keeps it in 16 bits."
+            )
+        return self._read(name, _FLOAT_DTYPES, [tuple(shape)])
+
+    def read_matrix(
+        self, module: str, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        self._pages.release()
+        # The tensors say whether a module is quantised, since each writer reads its list of exceptions its own way.
+        if not self._is_quantised(module):
+            return super().read_matrix(module, outputs, inputs, transposed=transposed)
+        if self._quantisation is None or not self._quantisation.schemes:
+            raise ModelError(
+                f"The module {module!r} of {self._source!r} is quantised, but no quantization_config says how; "
+                "restore the config.json that was saved with these weights."
+            )
+        scheme = self._quantisation.scheme_of(module) or self._quantisation.schemes[-1]
+        stored = StoredModule(module, outputs, inputs, scheme, self._device, self._source, self.names, self._read)
+        if transposed and scheme.layout not in readers.TRANSPOSING:
+            raise stored.error(f"is a Conv1D quantised with {self._quantisation.method}")
+        # AutoGPTQ gives every module a bias, of zeros where the architecture has none.
+        if (bias := self._tensors.get(f"{module}.bias")) is not None and not bias.is_meta and not bias.any():
+            self._count_as_read(f"{module}.bias")
+        return readers.read_module(stored)
+
+    def has_matrix(self, module: str) -> bool:
+        return super().has_matrix(module) or self._is_quantised(module)
+
+    def _is_quantised(self, module: str) -> bool:
+        return any(f"{module}.{part}" in self.names for part in readers.SIGNS)
+
+    def _read(self, name: str, dtypes: Sequence[str], shapes: Sequence[Shape]) -> torch.Tensor:
+        """With no shapes, the tensor may have any."""
         if name not in self.names:
             if wrapped := min((each for each in self.names if each.endswith(f".{name}")), default=None):
                 raise ModelError(
@@ -100,25 +156,28 @@ class _StoredCheckpoint(Checkpoint):
                 "check that every shard is there and that config.json belongs to them."
             )
         tensor = self._tensors[name]
-        if tensor.dtype not in _FLOAT_DTYPES:
+        if str(tensor.dtype).removeprefix("torch.") not in dtypes:
             raise ModelError(
-                f"The tensor {name!r} of {self._source!r} is {tensor.dtype}, and quantised weights are not supported; "
-                "use the model's 16-bit checkpoint."
+                f"The tensor {name!r} of {self._source!r} is {tensor.dtype}, but config.json implies {dtypes[0]}; "
+                "check that its quantization_config fits these weights, or use the model's 16-bit checkpoint."
             )
         if tensor.is_meta:
             raise ModelError(
                 f"The tensor {name!r} of {self._source!r} was saved from the meta device, and has no values; "
                 "load the whole model into memory and save it again."
             )
-        if tensor.shape != tuple(shape):
+        if shapes and tensor.shape not in shapes:
             raise ModelError(
                 f"The tensor {name!r} of {self._source!r} has the shape {list(tensor.shape)}, but config.json implies "
-                f"{list(shape)}; check that config.json and hf_overrides fit these weights."
+                f"{list(shapes[0])}; check that config.json and hf_overrides fit these weights."
             )
+        self._count_as_read(name)
+        return tensor
+
+    def _count_as_read(self, name: str) -> None:
         if name in self._unread:
             self._unread.remove(name)
-            self._progress.update(tensor.nbytes)
-        return tensor
+            self._progress.update(self._tensors[name].nbytes)
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
@@ -127,6 +186,7 @@ class _StoredCheckpoint(Checkpoint):
         if complete:  # tied and unused tensors are never read
             self._progress.update(sum(tensor.nbytes for name, tensor in self._tensors.items() if name in self._unread))
         self._progress.close()
+        self._pages.close()
         self._tensors = {}
 
 

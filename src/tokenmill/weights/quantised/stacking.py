@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from tokenmill.kernels.quantised import MIDPOINT, Quantised
+from tokenmill.logs import logger
 
 
 def dense(weight: Tensor | Quantised) -> Tensor:
@@ -20,6 +22,8 @@ def stack(parts: Sequence[Tensor | Quantised], device: torch.device) -> Tensor |
         return parts[0]
     alike = [part for part in parts if isinstance(part, Quantised) and _share_an_encoding(part, parts[0])]
     if len(alike) < len(parts):
+        if any(isinstance(part, Quantised) for part in parts):
+            warn_of_dequantising()
         return torch.cat([dense(part).to(device) for part in parts])
     inputs = alike[0].shape[1]
     group_size = math.gcd(*(part.group_size for part in alike if part.group_size < inputs)) or inputs
@@ -29,6 +33,15 @@ def stack(parts: Sequence[Tensor | Quantised], device: torch.device) -> Tensor |
         zeros = torch.cat([_zeros(part) for part in alike])
     codes, scales = torch.cat([part.codes for part in alike]), torch.cat([part.scales for part in alike])
     return replace(alike[0], codes=codes, scales=scales, zeros=zeros, fp8_inputs=all(p.fp8_inputs for p in alike))
+
+
+@cache
+def warn_of_dequantising() -> None:
+    """Once, and not for every layer."""
+    logger.warning(
+        "Some projections that run as one matrix (query, key and value, or gate and up) differ in their bits or "
+        "activation order, so they are dequantised, and take the memory and time of unquantised ones."
+    )
 
 
 def _share_an_encoding(part: Quantised, first: Tensor | Quantised) -> bool:
