@@ -90,8 +90,6 @@ def test_the_tokenizer_can_be_elsewhere_or_nowhere(tmp_path):
         ({"config.json": None}, "no config.json"),
         ({"config.json": None, "model.gguf": {}}, "GGUF"),
         ({"config.json": [1]}, "JSON object"),
-        ({"adapter_config.json": {}}, "PEFT adapter"),
-        ({"adapter_config.json": {}, "config.json": None}, "PEFT adapter"),
         ({"quantize_config.json": {}}, "quantised"),
     ],
 )

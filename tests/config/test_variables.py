@@ -22,7 +22,6 @@ def test_variables_with_no_effect_are_named_without_their_values(monkeypatch, lo
     check_environment()
     assert log_lines == [
         "TOKENMILL_APIKEY is ignored; did you mean TOKENMILL_API_KEY?",
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING is ignored: adapters are not applied, and no route loads one.",
         "These environment variables change nothing here: VLLM_HOST_IP, VLLM_USE_V1.",
     ]
 

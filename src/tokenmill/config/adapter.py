@@ -18,6 +18,7 @@ class Base:
 
     source: str
     is_tied: bool  # its config.json ties lm_head to the token embedding
+    is_beside_adapter: bool  # so LoRA tensors among its weights are this adapter's, and not another's
 
 
 @dataclass(frozen=True)

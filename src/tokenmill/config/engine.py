@@ -1,32 +1,25 @@
 """From the user's arguments to everything that an engine knows before it reads the weights."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.config.adapter import AdapterFiles
+from tokenmill.config.adapted_model import report_unused_config, with_adapter
+from tokenmill.config.adapter import AdapterFiles, Base
 from tokenmill.config.entries import Entries
 from tokenmill.config.environment import switch
-from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles, locate
+from tokenmill.config.files import ModelFiles, locate
 from tokenmill.config.generation import GenerationConfig, generation_config
 from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.model_json import Overrides, config_entries, model_config, report_idle_overrides
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.quantisation import with_quantisation
+from tokenmill.config.sources import Sources, find_sources
+from tokenmill.config.tokenizer_folder import fetch_tokenizer
 from tokenmill.config.variables import check_environment
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
-
-_TOKENIZER_SETTINGS = (
-    "config.json",  # its model_type picks the tokenizer's class when nothing else does
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
 
 
 @dataclass(frozen=True)
@@ -43,15 +36,23 @@ def resolve(args: EngineArgs) -> EngineConfig:
     """Find the model and check it against the arguments. Downloads the small files only."""
     check_environment()
     overrides = _overrides(args)
-    files = _locate(args.model, args.revision, args)
-    config = _read_config(files, overrides)
-    model = with_quantisation(model_config(config), config, files, args.quantization)
+    sources = find_sources(_locate(args.model, args.revision, args), args)
+    config = _read_config(sources.config, overrides)
+    model, adapter = model_config(config), sources.adapter
+    if adapter is not None:
+        if sources.config is not sources.named and "config.json" in sources.named.names:
+            report_unused_config(sources.named, model, overrides)
+        base = Base(sources.weights.source, model.tie_word_embeddings, sources.weights is sources.named)
+        adapter = replace(adapter, base=base)
+        model = with_adapter(model, adapter)
+    model = with_quantisation(model, config, sources.weights, args.quantization)
     _check_max_model_len(args.max_model_len, model)
-    generation = _read_generation(files, config, model, args)
+    _check_lora_arguments(args, model)
+    generation = _read_generation(sources, config, model, args)
     if isinstance(overrides, dict):
         report_idle_overrides(config, overrides)
-    tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(files, args)
-    return EngineConfig(copy.copy(args), model, files, tokenizer_folder, generation)
+    tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(sources, args)
+    return EngineConfig(copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter)
 
 
 def _overrides(args: EngineArgs) -> Overrides:
@@ -72,11 +73,6 @@ def _locate(source: str, revision: str | None, args: EngineArgs) -> ModelFiles:
 
 
 def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
-    if "adapter_config.json" in files.names:
-        raise ModelError(
-            f"{files.source!r} holds a PEFT adapter (adapter_config.json), and adapters are not supported; "
-            "merge it into its base model with merge_and_unload() and save the result in a new folder."
-        )
     if "config.json" not in files.names:
         found = " (GGUF files are not supported)" if any(name.endswith(".gguf") for name in files.names) else ""
         raise ModelError(f"{files.source!r} has no config.json{found}; name a model in the format of transformers.")
@@ -98,7 +94,28 @@ def _check_max_model_len(length: int | None, model: ModelConfig) -> None:
     raise ValidationError(f"{problem}; {remedy}.", parameter="max_model_len")
 
 
-def _read_generation(files: ModelFiles, config: Entries, model: ModelConfig, args: EngineArgs) -> GenerationConfig:
+def _check_lora_arguments(args: EngineArgs, model: ModelConfig) -> None:
+    if not args.enable_lora:
+        for name in ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype"):
+            if getattr(args, name) != args.options()[name].default:
+                logger.info("%s is ignored: enable_lora is not set.", name)
+        return
+    if args.max_cpu_loras is not None and args.max_cpu_loras < args.max_loras:
+        raise ValidationError(
+            f"max_cpu_loras={args.max_cpu_loras} is below max_loras={args.max_loras}; raise it, or leave it unset.",
+            parameter="max_cpu_loras",
+        )
+    dtype = model.checkpoint_dtype if args.dtype == "auto" else args.dtype
+    if args.lora_dtype not in ("auto", dtype):
+        raise ValidationError(
+            f"lora_dtype={args.lora_dtype!r} is not supported: adapters run in the model's dtype, {dtype}; "
+            "remove it, or set dtype to the same.",
+            parameter="lora_dtype",
+        )
+
+
+def _read_generation(sources: Sources, config: Entries, model: ModelConfig, args: EngineArgs) -> GenerationConfig:
+    files = sources.named if "generation_config.json" in sources.named.names else sources.base
     model_files = [_generation_entries(files), config] if "generation_config.json" in files.names else [config]
     if args.generation_config == "auto":
         defaults = model_files[0]
@@ -122,15 +139,8 @@ def _generation_entries(files: ModelFiles) -> Entries:
     return Entries(read_json(path), origin, "correct it with override_generation_config")
 
 
-def _fetch_tokenizer(files: ModelFiles, args: EngineArgs) -> Path:
-    if args.tokenizer not in (None, args.model) or args.tokenizer_revision not in (None, args.revision):
-        files = _locate(args.tokenizer or args.model, args.tokenizer_revision, args)
-    vocabulary = next((names for names in _VOCABULARIES if files.names.issuperset(names)), None)
-    if vocabulary is None:
-        raise ModelError(
-            f"{files.source!r} has neither tokenizer.json nor vocab.json with merges.txt; "
-            "set tokenizer to a repository or folder that has, or pass skip_tokenizer_init=True."
-        )
-    settings = [name for name in files.names if name in _TOKENIZER_SETTINGS or name.startswith(f"{NAMED_TEMPLATES}/")]
-    files.fetch([*vocabulary, *sorted(settings)])
-    return files.folder
+def _fetch_tokenizer(sources: Sources, args: EngineArgs) -> Path:
+    if args.tokenizer in (None, args.model) and args.tokenizer_revision in (None, args.revision):
+        return fetch_tokenizer(sources.named, sources.base)
+    files = _locate(args.tokenizer or args.model, args.tokenizer_revision, args)
+    return fetch_tokenizer(files, files)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokenmill.config.adapter import Base
 from tokenmill.config.adapter_names import HEAD, bare, is_token_table, is_vocabulary
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
@@ -19,9 +20,10 @@ class MergedCheckpoint(Checkpoint):
     """Load the model from it, then call `check_used`, and apply what is left in `unmerged` at run time."""
 
     def __init__(self, checkpoint: Checkpoint, adapter: Adapter) -> None:
-        self._base = unwrapped(checkpoint, adapter.source, has_adapter=True)
+        base = adapter.base or Base("its base", is_tied=False, is_beside_adapter=False)
+        self._base = unwrapped(checkpoint, base.source, has_adapter=base.is_beside_adapter)
+        self._base_source, self._is_tied = base.source, base.is_tied
         self._adapter = adapter
-        self._is_tied = adapter.base is not None and adapter.base.is_tied
         self.names = self._base.names
         self.num_parameters = checkpoint.num_parameters
         # The adapter's names of modules and tensors, by their bare forms.
@@ -94,8 +96,7 @@ class MergedCheckpoint(Checkpoint):
         self._report()
 
     def _report(self) -> None:
-        adapter = self._adapter
-        base = adapter.base.source if adapter.base else "its base"
+        adapter, base = self._adapter, self._base_source
         size = f"{len(adapter.changes)} modules, rank {adapter.max_rank}"
         size += f", {len(adapter.replacements)} tensors replaced" if adapter.replacements else ""
         if self._left_out:
