@@ -13,8 +13,10 @@ from triton.runtime.jit import mangle_type
 
 from tests.kernels.batches import ints, make_batch, make_draws
 from tests.kernels.cards import CARDS, KIB
-from tokenmill.kernels.cuda import matmul
-from tokenmill.kernels.operands import AttentionSpec, Norm
+from tests.kernels.quantised import make_routing, random_quantised
+from tokenmill.kernels.cuda import batch_matmul, matmul
+from tokenmill.kernels.cuda.codes import Codes
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
 from tokenmill.kernels.triton import TritonKernels
 from tokenmill.kernels.triton.card import Card
 
@@ -58,17 +60,31 @@ def compile_small_kernels(kernels):
     kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
 
 
-def compile_cuda_linear(card):
-    for version in (
-        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False, "plain", 0, False),
-        matmul.Version(1001, 14344, 1, False, False, False, "gelu", False, True, False, "plain", 0, False),
-        matmul.Version(28672, 4096, 2, True, True, True, "silu", True, False, False, "int4", 1, True),
-        matmul.Version(4096, 14344, 1, False, False, False, "gelu", False, True, False, "int8", 4, True),
-        matmul.Version(4096, 4096, 2, False, False, False, "gelu", False, True, False, "fp4", 8, False),
-        matmul.Version(1001, 4096, 1, True, True, False, "identity", False, False, True, "fp8", 0, False),
-    ):
+def compile_quantised_and_adapted(kernels):
+    cases = [(3, "int4", 128, {"zeros": True}), (600, "fp4", 16, {}), (100, "int8", 32, {})]
+    if kernels.card.multiplies_fp8(kernels.dtype):
+        cases.append((600, "fp8", 128, {"fp8_inputs": True}))
+    for tokens, code, group_size, options in cases:
+        matrix = kernels.pack(random_quantised(256, 256, code, group_size, **options), gated=True)
+        slots = kernels.allocate_adapters(matrix, [128, 128], 1, 16)
+        adapters = Adapters(slots, make_routing([0] * tokens, 1, "cpu")) if code in ("int4", "fp4") else None
+        kernels.linear(torch.zeros(tokens, 256, dtype=kernels.dtype), matrix, activation="silu", adapters=adapters)
+
+
+def compile_cuda_matmuls(card):
+    every_kind = [Codes(True), Codes(False), Codes(False, 4, False, 1, True), Codes(True, 8, False, 4, True)]
+    for index, codes in enumerate([*every_kind, Codes(True, 4, True, 8), Codes(False, 8, True)]):
+        shapes = [
+            (28672, 4096, 2, codes.bf16, True, "silu", True, False),
+            (1000, 14344, 1, False, False, "gelu", False, True),
+        ]
+        version = matmul.Version(codes, *shapes[index % 2], False)
         assert matmul.compile_version(card, version, card.capability)
         assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes
+        if codes.bits < 16:
+            tiling, _ = batch_matmul.choose_tiling(card, codes, 256, 28672, 4096)
+            assert tiling.stages >= 2 + tiling.wgmma and batch_matmul.shared_bytes(codes, tiling) <= card.shared_bytes
+            assert batch_matmul.compile_version(card, codes, tiling, index % 2 == 0, card.capability)
 
 
 def main(name):
@@ -76,12 +92,13 @@ def main(name):
     cpu, capability = torch.device("cpu"), card.capability
     half = TritonKernels(cpu, torch.bfloat16 if capability >= 80 else torch.float16, card)
     compile_small_kernels(half)
+    compile_quantised_and_adapted(half)
     for size in (128, 256) if capability >= 80 else (64, 256):  # the largest head of each tiling
         compile_attention(half, size, 4, few_sequences=capability >= 80)
     if card.shared_bytes < 100 * KIB:  # float32 has one tiling for every card
         compile_attention(TritonKernels(cpu, torch.float32, card), 256, 4, few_sequences=False)
     if capability >= 80:
-        compile_cuda_linear(card)
+        compile_cuda_matmuls(card)
 
 
 if __name__ == "__main__":

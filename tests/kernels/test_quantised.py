@@ -38,7 +38,7 @@ CASES = {
     "int8-256": ((40, 1160, "int8", 256, {}), None, True, None, False, True),
     "int8-rows": ((331, 200, "int8", None, {}), "rms", False, None, False, False),
     "fp4": ((2 * 56, 1200, "fp4", 16, {}), "rms", True, "silu", True, False),
-    "fp8-rows": ((2 * 75, 1096, "fp8", None, {}), "rms", False, "silu", True, False),
+    "fp8-rows": ((2 * 331, 1096, "fp8", None, {}), "rms", False, "silu", True, False),
     "fp8-blocks": ((136, 1280, "fp8", 128, {}), None, True, None, False, True),
     "fp8-48": ((24, 240, "fp8", 48, {}), None, False, None, False, False),
 }

@@ -1,9 +1,9 @@
-"""What Triton and cuBLAS do clearly worse: the matmul for a few tokens, fused with all that surrounds it."""
+"""What Triton and cuBLAS do clearly worse: the fused matmul for a few tokens, and matmuls on quantised weights."""
 
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.cuda import matmul
+from tokenmill.kernels.cuda import batch_matmul, matmul
 from tokenmill.kernels.operands import Matrix, Norm
 from tokenmill.kernels.triton import TritonKernels
 from tokenmill.kernels.triton.ending import Ending
@@ -16,6 +16,8 @@ class CudaKernels(TritonKernels):
 
     def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
         if not matmul.suits(x, matrix):
+            if batch_matmul.suits(x, matrix) and not self._multiplies_in_fp8(matrix):
+                return batch_matmul.multiply(self.card, self._normalized(x, norm), matrix, ending)
             return super()._multiply(x, matrix, norm, ending)
         # The matmul folds a norm in by scaling last, and fp16 may not hold x times the gain.
         if norm is not None and (self.dtype != torch.bfloat16 or norm.centered or norm.bias is not None):

@@ -1,12 +1,12 @@
 // From codes, as reference/quantised.py lays them out, to pairs of 16-bit floats. A conversion instruction would be
 // slower than memory, so the codes' bits are put into floats whose value is then corrected exactly.
 //
-//   CODE     one of the names below
-//   GROUPS   scales to 128 inputs of a row, or 0 if there are none
+//   BITS     4, 8, or 16 for weights that are no codes
+//   FLOATS   1 if the codes are small floats, 0 if they are integers
+//   GROUPS   scales to a step of a row, or 0 if there are none
 //   ZEROS    1 if each scale has a zero point
 
-enum Code { plain, int4_code, int8_code, fp4_code, fp8_code };
-constexpr int BITS = CODE == plain ? 16 : CODE == int8_code || CODE == fp8_code ? 8 : 4;
+constexpr int STEP = 128;  // inputs
 
 // 128 in bf16 and 1024 in fp16: the last bit of its mantissa is worth 1.
 constexpr u32 BASE = twice(BF16 ? 0x4300 : 0x6400);
@@ -30,22 +30,16 @@ __device__ inline u32 signed_bytes(u32 codes) {
   return subtract_pairs(and_or(codes, twice(0x7f), BASE), and_or(codes, twice(0x80), BASE));
 }
 
-// The four pairs of one `piece` of 8 weights, from the words that a lane holds for a row's step.
-__device__ inline void decode(u32* pairs, const u32* words, int piece, u32 scale, u32 zero) {
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    u32 pair;
-    if constexpr (CODE == plain) {
-      pair = words[piece * 4 + i];
-    } else if constexpr (CODE == int4_code) {
-      pair = subtract_pairs(and_or(words[i] >> 4 * piece, twice(15), BASE), ZEROS ? add_pairs(zero, BASE) : BASE + twice(8));
-    } else if constexpr (CODE == fp4_code) {
-      pair = small_floats<2>(words[i] << (12 - 4 * piece));
-    } else {
-      const u32 bytes = __byte_perm(words[piece * 2 + i / 2], 0, i % 2 ? 0x3322 : 0x1100);  // each twice
-      if constexpr (CODE == fp8_code) pair = small_floats<4>(bytes);
-      else pair = ZEROS ? subtract_pairs(signed_bytes(bytes), zero) : signed_bytes(bytes);
-    }
-    pairs[i] = GROUPS ? multiply_pairs(pair, scale) : pair;
+// One of the pairs in a word: `which` nibble of each half, or `which` two neighbouring bytes.
+__device__ inline u32 decode(u32 word, int which, u32 scale, u32 zero) {
+  u32 pair = word;
+  if constexpr (BITS == 4 && FLOATS) {
+    pair = small_floats<2>(word << (12 - 4 * which));
+  } else if constexpr (BITS == 4) {
+    pair = subtract_pairs(and_or(word >> 4 * which, twice(15), BASE), ZEROS ? add_pairs(zero, BASE) : BASE + twice(8));
+  } else if constexpr (BITS == 8) {
+    const u32 bytes = __byte_perm(word, 0, which ? 0x3322 : 0x1100);  // each twice
+    pair = FLOATS ? small_floats<4>(bytes) : ZEROS ? subtract_pairs(signed_bytes(bytes), zero) : signed_bytes(bytes);
   }
+  return GROUPS ? multiply_pairs(pair, scale) : pair;
 }

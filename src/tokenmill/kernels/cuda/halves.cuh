@@ -1,6 +1,7 @@
 // 16-bit floats: bf16 if BF16 is 1, otherwise fp16.
 
 typedef unsigned u32;
+typedef unsigned long long u64;
 typedef unsigned short half_bits;
 
 #if BF16

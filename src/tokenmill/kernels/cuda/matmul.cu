@@ -15,12 +15,11 @@
 //   DEPTH             ring slots to a warp, each for 128 inputs
 //   BF16, NORM, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
 //   ACTIVATION        one of the functions below
-//   CODE, GROUPS, ZEROS   as codes.cuh says; with GROUPS, the columns of y are a multiple of 8
+//   BITS, FLOATS, GROUPS, ZEROS   as codes.cuh says; with GROUPS, the columns of y are a multiple of 8
 
-constexpr int STEP = 128;                                           // inputs that a warp takes at a time
 constexpr int STEPS = (INPUTS + STEP * WARPS - 1) / (STEP * WARPS);
 constexpr bool WHOLE_STEPS = INPUTS % (STEP * WARPS) == 0;
-constexpr int PADDED = CODE == plain ? INPUTS : (INPUTS + STEP - 1) / STEP * STEP;  // weights to a row of W
+constexpr int PADDED = BITS == 16 ? INPUTS : (INPUTS + STEP - 1) / STEP * STEP;  // weights to a row of W
 constexpr int LOADS = BITS / 4;                                     // of 16 bytes, for a lane's share of a row's step
 constexpr int CODE_BYTES = 16 * STEP * BITS / 8;
 constexpr int TILE_BYTES = CODE_BYTES + GROUPS * (1 + ZEROS) * 32;  // then scales and zero points, as [group][row]
@@ -37,10 +36,9 @@ __device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.707106
 __device__ inline float gelu_tanh(float x) { return x / (1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x))); }
 
 // Starts copying the 16 bytes at `offset` in an array, or zeros if they lie beyond the end of a row.
-__device__ inline void copy_async(u32 to, const void* array, int offset, bool is_in_row) {
+__device__ inline void copy_from(u32 to, const void* array, int offset, bool is_in_row) {
   const bool inside = WHOLE_STEPS || is_in_row;
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(to), "l"((const char*)array + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory");
+  copy_async(to, (const char*)array + (inside ? offset : 0), inside);
 }
 
 __device__ inline void read_shared(u32* to, u32 from) {
@@ -52,15 +50,6 @@ __device__ inline void read_global(u32* to, const half_bits* from) {
   asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
 }
-
-// The rules of dependent launch are with the Triton functions of the same names.
-#if DEPENDENT
-__device__ inline void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-#else
-__device__ inline void release_next() {}
-__device__ inline void await_inputs() {}
-#endif
 
 // The row of W behind row `row` of a tile. Rows past the end repeat the last, and are never stored.
 __device__ inline int weight_row(int tile, int row, int count = 1) {
@@ -92,18 +81,18 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
         for (int load = 0; load < 2 * LOADS; load++) {
           const size_t row = weight_row(blockIdx.x * TILES + tile, load / LOADS * 8 + g);
           const int offset = first * BITS / 8 + load % LOADS * 64 + t * 16;
-          copy_async(to + load * 512, weights + row * (PADDED * BITS / 8), offset, offset < PADDED * BITS / 8);
+          copy_from(to + load * 512, weights + row * (PADDED * BITS / 8), offset, offset < PADDED * BITS / 8);
         }
         if (lane < 2 * GROUPS * (1 + ZEROS)) {  // each lane 8 rows of one group
           const int group = first / STEP * GROUPS + lane / 2 % max(GROUPS, 1);
           const int at = group * OUTPUTS + weight_row(blockIdx.x * TILES + tile, lane % 2 * 8, 8);
-          copy_async(to + CODE_BYTES, lane < 2 * GROUPS ? scales : zeros, 2 * at, first < PADDED);
+          copy_from(to + CODE_BYTES, lane < 2 * GROUPS ? scales : zeros, 2 * at, first < PADDED);
         }
       }
       const int input = first + lane * 8;
-      if (NORM && lane < 16) copy_async(slot + TILES * TILE_BYTES + lane * 16, gains, 2 * input, input < INPUTS);
+      if (NORM && lane < 16) copy_from(slot + TILES * TILE_BYTES + lane * 16, gains, 2 * input, input < INPUTS);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
 
   auto fetch_x = [&](int step, u32 (*to)[16]) {
@@ -121,7 +110,7 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
   float sums[TILES][OCTETS][4] = {}, squares[OCTETS][4] = {};
   auto multiply = [&](int step, u32 (*now)[16], u32 (*next)[16]) {
     fetch_x(step + 1, next);
-    asm volatile("cp.async.wait_group %0;" :: "n"(DEPTH - 1) : "memory");
+    await_copies<DEPTH - 1>();
     const u32 slot = ring + step % DEPTH * SLOT_BYTES;
     if (NORM || GROUPS) __syncwarp();  // unlike the weights, the gains and scales were fetched by other lanes
     if (NORM) {
@@ -149,8 +138,12 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
       for (int piece = 0; piece < 8; piece++) {  // four of each row
         const bool lanes_differ = GROUPS > (BITS == 8 ? 2 : 4);
         const int at = piece_start(piece % 4, lanes_differ ? t : 0) * GROUPS / STEP * 16 + piece / 4 * 8 + g;
-        decode(w + piece * 4, stored + piece / 4 * 4 * LOADS, piece % 4, GROUPS ? twice(table[at]) : 0,
-               ZEROS ? twice(table[GROUPS * 16 + at]) : 0);
+        const u32 scale = GROUPS ? twice(table[at]) : 0, zero = ZEROS ? twice(table[GROUPS * 16 + at]) : 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          const u32 word = stored[BITS == 4 ? piece / 4 * 4 + i : (piece * 4 + i) * BITS / 16];
+          w[piece * 4 + i] = decode(word, BITS == 4 ? piece % 4 : i % 2, scale, zero);
+        }
       }
 #pragma unroll
       for (int i = 0; i < 16; i += 2)
@@ -172,8 +165,8 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
   const bool finishes = column < COLUMNS && first_token < tokens;
   const float bias = BIAS && finishes ? widen(biases[column]) : 0;
   const float value_bias = BIAS && GATED && finishes ? widen(biases[COLUMNS + column]) : 0;
-  const float row_scale = CODE != plain && finishes ? row_scales[column] : 1;
-  const float value_row_scale = CODE != plain && GATED && finishes ? row_scales[COLUMNS + column] : 1;
+  const float row_scale = BITS < 16 && finishes ? row_scales[column] : 1;
+  const float value_row_scale = BITS < 16 && GATED && finishes ? row_scales[COLUMNS + column] : 1;
   await_inputs();
 
   u32 xs[2][OCTETS][16];

@@ -14,8 +14,15 @@ def supports(capability: int) -> bool:
     return capability in _checked(nvrtc.nvrtcGetSupportedArchs())
 
 
+def capability_of(device: torch.device) -> int:
+    """The real one, even where tests pose as an older card."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def compile_cubin(source: str, macros: Mapping[str, object], capability: int) -> bytes:
-    options = [f"-arch=sm_{capability}", "-std=c++17", *(f"-D{name}={value}" for name, value in macros.items())]
+    architecture = "90a" if capability == 90 else capability  # with wgmma, which no later card has
+    options = [f"-arch=sm_{architecture}", "-std=c++17", *(f"-D{name}={value}" for name, value in macros.items())]
     return cached(repr((nvrtc.nvrtcVersion()[1:], options, source)), lambda: _compile(source, options))
 
 
@@ -43,7 +50,6 @@ class Kernel:
         name: str,
         argument_types: tuple[type, ...],
         *,
-        blocks: int,
         threads: int,
         shared_bytes: int,
         dependent: bool,
@@ -52,16 +58,17 @@ class Kernel:
         self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        self._shape = (blocks, threads, shared_bytes)
+        self._shape = (threads, shared_bytes)
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
         self._dependent = dependent
 
-    def launch(self, *arguments: float) -> None:
+    def launch(self, grid: tuple[int, int, int], *arguments: float) -> None:
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = self._shape
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.sharedMemBytes = self._shape
+        config.blockDimY = config.blockDimZ = 1
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         if self._dependent:
             config.attrs, config.numAttrs = [self._overlap], 1

@@ -22,7 +22,7 @@ from tokenmill.kernels.triton.graphs import GraphRecorder
 from tokenmill.kernels.triton.quantised import codes, matmul
 
 # With more, unpacking a quantised matrix for the moment costs less than cuBLAS then gains.
-MAX_TOKENS_ON_CODES = 512
+MAX_TOKENS_ON_CODES = 128
 
 
 class TritonKernels(ReferenceKernels):
@@ -104,10 +104,10 @@ class TritonKernels(ReferenceKernels):
         return low_rank.expand(self.card, product, shrunk, adapters, matrix, ending)
 
     def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
-        card, encoding = self.card, matrix.encoding
-        if encoding is None:
+        card = self.card
+        if matrix.encoding is None:
             return self._multiply_in_cublas(self._normalized(x, norm), matrix, ending)
-        if encoding.fp8_inputs and encoding.group_size == STEP and card.multiplies_fp8(self.dtype):
+        if self._multiplies_in_fp8(matrix):
             return matmul.multiply(card, *rowwise.round_to_fp8(card, x, norm), matrix, ending, ending.output(x, matrix))
         x = self._normalized(x, norm)
         if len(x) <= (MAX_TOKENS_ON_CODES if card.multiplies_on_tensor_cores(self.dtype) else 16):
@@ -124,6 +124,11 @@ class TritonKernels(ReferenceKernels):
         if ending.activation is None and ending.residual is not None and matrix.bias is None:
             return ending.residual.addmm_(x, matrix.data.T)  # cuBLAS adds as it writes
         return end(self.card, F.linear(x, matrix.data)[:, None], matrix, ending, ending.output(x, matrix))
+
+    def _multiplies_in_fp8(self, matrix: Matrix) -> bool:
+        encoding = matrix.encoding
+        allowed = encoding is not None and encoding.fp8_inputs and encoding.group_size == STEP
+        return allowed and self.card.multiplies_fp8(self.dtype)
 
     def _normalized(self, x: Tensor, norm: Norm | None) -> Tensor:
         return x if norm is None else self.normalize(x, norm)

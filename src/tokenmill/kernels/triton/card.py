@@ -37,10 +37,6 @@ class Card:
         """Triton has no such path for sm_75, and for float32 it would round the operands."""
         return self.capability >= 80 and dtype != torch.float32
 
-    def multiplies_pairs(self, dtype: torch.dtype) -> bool:
-        """Whether kernels may use assembly for two 16-bit floats at once."""
-        return self.recent_stack and self.multiplies_on_tensor_cores(dtype)
-
     def multiplies_fp8(self, dtype: torch.dtype) -> bool:
         return self.capability >= 89 and self.multiplies_on_tensor_cores(dtype)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 from tokenmill.kernels.triton.ending import Ending, end, store_ended
-from tokenmill.kernels.triton.quantised.codes import STEP, operands, weights_at
+from tokenmill.kernels.triton.quantised.codes import SLAB, STEP, operands, weights_at
 
 TOKEN_TILES_TOGETHER = tl.constexpr(16)  # programs that run together then share their rows of x and their weights
 
@@ -29,16 +29,30 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
-    tokens = min(max(triton.next_power_of_2(len(x)), 16), 128)
-    if not card.multiplies_on_tensor_cores(x.dtype):
-        tiling = Tiling(32, 16, 1, 4, 1)
-    elif card.shared_bytes < 160 * 1024:
-        tiling = Tiling(64, min(tokens, 64), 1, 4, 3)
-    else:
-        tiling = Tiling(128, tokens, 1, 8 if tokens == 128 else 4, 3)
-    programs = triton.cdiv(matrix.outputs, tiling.rows) * triton.cdiv(len(x), tiling.tokens)
-    parts = min(card.multiprocessors // programs, matrix.inputs // (4 * STEP.value), 8)
-    return tiling._replace(parts=1 << max(parts.bit_length() - 1, 0))
+    def programs(rows: int, tokens: int) -> int:
+        return triton.cdiv(matrix.outputs, rows) * triton.cdiv(len(x), tokens)
+
+    if x.dtype.itemsize > 1:
+        on_tensor_cores = card.multiplies_on_tensor_cores(x.dtype)
+        rows, tokens, stages = (64, 16 if len(x) <= 16 else 64, 3) if on_tensor_cores else (32, 16, 1)
+        has_room = 2 * programs(rows, tokens) <= card.multiprocessors and matrix.inputs >= 2048
+        return Tiling(rows, tokens, 4 if has_room else 1, 4, stages)
+
+    # FP8: the largest tile that still gives most multiprocessors a program. Scales by group double the sums.
+    most_parts = 2 if matrix.inputs >= 8192 else 1
+    has_groups = matrix.encoding is not None and matrix.encoding.scales is not None
+    for rows, tokens, warps, stages in (128, 256, 8, 4), (128, 128, 8, 5), (64, 64, 4, 5), (64, 32, 4, 6):
+        stages = min(stages, card.shared_bytes // ((rows + tokens + 8) * STEP.value))
+        is_busy = rows == 64 or programs(rows, tokens) * most_parts >= 0.7 * card.multiprocessors
+        if is_busy and len(x) > tokens // 2 and stages >= 3 and not (has_groups and tokens > 128):
+            break
+    has_room = programs(rows, tokens) * most_parts <= card.multiprocessors * (2 if rows == 64 else 1)
+    return Tiling(rows, tokens, most_parts if has_room else 1, warps, stages)
+
+
+@triton.jit
+def _inputs_at(x_rows, at, inputs, WHOLE_STEPS: tl.constexpr):
+    return tl.load(x_rows + at[:, None]) if WHOLE_STEPS else tl.load(x_rows + at[:, None], at[:, None] < inputs, 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens", "parts"])
@@ -58,7 +72,6 @@ def _matmul(
     inputs,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRS: tl.constexpr,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
     RESIDUAL: tl.constexpr,
@@ -86,12 +99,14 @@ def _matmul(
     await_inputs(DEPENDENT)
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * steps // parts, (part + 1) * steps // parts):
-        at = tl.arange(0, STEP) + step * STEP
-        x = tl.load(x_rows + at[:, None]) if WHOLE_STEPS else tl.load(x_rows + at[:, None], at[:, None] < inputs, 0.0)
         if TOKEN_SCALES is None:
-            weights = weights_at(CODES, SCALES, ZEROS, rows, step, steps, outputs, CODE, GROUP, PAIRS)
-            sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
+            for slab in tl.static_range(STEP // SLAB):
+                x = _inputs_at(x_rows, tl.arange(0, SLAB) + step * STEP + slab * SLAB, inputs, WHOLE_STEPS)
+                weights = weights_at(CODES, SCALES, ZEROS, rows, step, slab, steps, outputs, CODE, GROUP)
+                sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
         else:
+            at = tl.arange(0, STEP) + step * STEP
+            x = _inputs_at(x_rows, at, inputs, WHOLE_STEPS)
             codes = tl.load(CODES + (rows.to(tl.int64) * steps * STEP)[:, None] + at[None, :])
             if SCALES is None:
                 sums = tl.dot(codes, x, sums)
@@ -120,7 +135,7 @@ def multiply(card: Card, x: Tensor, token_scales: Tensor | None, matrix: Matrix,
             _matmul,
             (triton.cdiv(matrix.outputs, tiling.rows) * triton.cdiv(len(x), tiling.tokens), tiling.parts),
             *(x, token_scales, matrix.bias, into, len(x), tiling.parts, into.shape[-1]),
-            **operands(card, matrix) | {"CODES": codes},
+            **operands(matrix) | {"CODES": codes},
             **ending.constants(matrix),
             WHOLE_STEPS=matrix.inputs % STEP.value == 0,
             ROWS=tiling.rows,
