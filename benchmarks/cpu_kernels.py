@@ -1,30 +1,51 @@
 """Times the C kernels part by part on a model's shapes, with random weights and no engine around them.
 
     python benchmarks/cpu_kernels.py --threads 2 --steps 1x1 16x1 1x128
+    python benchmarks/cpu_kernels.py --code int4 --head-code int8 --adapters 8
 
 A step of `SxT` has S sequences of T new tokens. Each part runs for every layer in turn, so weights come from memory as
 they do in a real step. The default shapes are SmolLM2-135M's. Times are the best of the rounds.
+With `--adapters`, every matrix of every layer has them, and the sequences take them in turn.
 """
 
 import argparse
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokenmill.kernels.cpu import CpuKernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import (
+    Adapters,
+    AdapterSlots,
+    AttentionSpec,
+    Batch,
+    Draws,
+    Factors,
+    KVCache,
+    Matrix,
+    Norm,
+    Routing,
+)
+from tokenmill.kernels.quantised import BITS, Code, Quantised
+from tokenmill.kernels.routing import RoutingLayout
 
 BLOCK_SIZE = 16
 
 
+class Projection(NamedTuple):
+    matrix: Matrix
+    slots: AdapterSlots | None
+
+
 class Layer(NamedTuple):
-    qkv: Matrix
-    out: Matrix
-    gate_up: Matrix
-    down: Matrix
+    qkv: Projection
+    out: Projection
+    gate_up: Projection
+    down: Projection
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,8 +53,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", nargs="+", default=["1x1", "2x1", "4x1", "8x1", "16x1", "64x1", "1x128"])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--variant")
+    parser.add_argument("--code", choices=BITS, help="quantises the layers")
+    parser.add_argument("--head-code", choices=BITS, help="quantises the output layer")
+    options = {"group-size": 32, "adapters": 0, "rank": 16}
     sizes = {"threads": 2, "rounds": 10, "context": 192, "layers": 30, "hidden": 576, "inner": 1536}
-    for name, default in {**sizes, "heads": 9, "kv-heads": 3, "head-size": 64, "vocab": 49152}.items():
+    for name, default in {**options, **sizes, "heads": 9, "kv-heads": 3, "head-size": 64, "vocab": 49152}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()
 
@@ -55,19 +79,54 @@ def make_batch(sequences: int, tokens: int, length: int) -> Batch:
     )
 
 
+def make_routing(sequences: int, tokens: int, num_slots: int) -> Routing:
+    layout = RoutingLayout(sequences * tokens, num_slots)
+    words = np.empty(layout.num_words, np.int32)
+    layout.write(words, np.arange(sequences).repeat(tokens) % num_slots)
+    return layout.view(torch.from_numpy(words))
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.kernels = CpuKernels(getattr(torch, args.dtype), args.threads, args.variant)
         self.norm = Norm(torch.ones(args.hidden), 1e-5)
-        self.qkv_size = (args.heads + 2 * args.kv_heads) * args.head_size
-        shapes = [(self.qkv_size, args.hidden), (args.hidden, args.heads * args.head_size)]
-        shapes += [(2 * args.inner, args.hidden), (args.hidden, args.inner), (args.vocab, args.hidden)]
-        qkv, out, gate_up, down, head = (0.02 * torch.randn(shape, dtype=self.kernels.dtype) for shape in shapes)
-        pack, start = self.kernels.pack, time.perf_counter()
-        self.layers = [Layer(pack(qkv), pack(out), pack(gate_up, gated=True), pack(down)) for _ in range(args.layers)]
-        self.head = pack(head)
+        query_size, kv_size = args.heads * args.head_size, args.kv_heads * args.head_size
+        self.qkv_size = query_size + 2 * kv_size
+        # For each projection: the outputs of its parts, its inputs, and whether it is gated.
+        shapes = [((query_size, kv_size, kv_size), args.hidden, False), ((args.hidden,), query_size, False)]
+        shapes += [((args.inner, args.inner), args.hidden, True), ((args.hidden,), args.inner, False)]
+        weights = [self.random_weight(sum(parts), inputs, args.code) for parts, inputs, _ in shapes]
+        head = self.random_weight(args.vocab, args.hidden, args.head_code)
+        start = time.perf_counter()
+        self.layers = [
+            Layer(
+                *(
+                    self.projection(weight, parts, gated)
+                    for weight, (parts, _, gated) in zip(weights, shapes, strict=True)
+                )
+            )
+            for _ in range(args.layers)
+        ]
+        self.head = self.kernels.pack(head)
         print(f"{self.kernels.description}: packed in {time.perf_counter() - start:.2f} s")
+
+    def random_weight(self, outputs: int, inputs: int, code: Code | None) -> Tensor | Quantised:
+        if code is None:
+            return 0.02 * torch.randn(outputs, inputs, dtype=self.kernels.dtype)
+        codes = torch.randint(2 ** BITS[code], (outputs, inputs), dtype=torch.uint8)
+        scales = 0.1 / 2 ** BITS[code] * torch.rand(outputs, -(-inputs // self.args.group_size))
+        return Quantised(code, codes, scales, self.args.group_size)
+
+    def projection(self, weight: Tensor | Quantised, parts: tuple[int, ...], gated: bool) -> Projection:
+        matrix, rank = self.kernels.pack(weight, gated=gated), self.args.rank
+        if not self.args.adapters:
+            return Projection(matrix, None)
+        slots = self.kernels.allocate_adapters(matrix, parts, self.args.adapters, rank)
+        factors = [Factors(0.02 * torch.randn(rank, matrix.inputs), 0.02 * torch.randn(part, rank)) for part in parts]
+        for slot in range(self.args.adapters):
+            self.kernels.fill_slot(slots, slot, factors)
+        return Projection(matrix, slots)
 
     def milliseconds(self, rows: int, part: Callable[[], Tensor]) -> float:
         recorder = self.kernels.recorder()
@@ -98,13 +157,17 @@ class Bench:
         ones, zeros = torch.ones(sequences), torch.zeros(sequences, dtype=torch.int32)
         draws = Draws(0.8 * ones, 0.95 * ones, 0 * ones, zeros, zeros, zeros, torch.arange(sequences).int())
         drawn = zeros.clone()
+        routing = make_routing(sequences, tokens, max(args.adapters, 1))
+
+        def project(x: Tensor, projection: Projection, **options: Any) -> Tensor:
+            adapters = projection.slots and Adapters(projection.slots, routing)
+            return kernels.linear(x, projection.matrix, adapters=adapters, **options)
 
         def matmuls() -> Tensor:
             for layer in self.layers:
-                kernels.linear(x, layer.qkv, norm=self.norm)
-                kernels.linear(attended, layer.out, residual=x)
-                inner = kernels.linear(x, layer.gate_up, norm=self.norm, activation="silu")
-                kernels.linear(inner, layer.down, residual=x)
+                project(x, layer.qkv, norm=self.norm)
+                project(attended, layer.out, residual=x)
+                project(project(x, layer.gate_up, norm=self.norm, activation="silu"), layer.down, residual=x)
             return x
 
         def attention() -> Tensor:
@@ -128,7 +191,9 @@ def main() -> None:
     args = parse_arguments()
     torch.set_num_threads(1)
     bench = Bench(args)
-    weights = sum(matrix.outputs * matrix.inputs for layer in bench.layers for matrix in layer)
+    matrices = [projection.matrix for layer in bench.layers for projection in layer]
+    weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    bytes_per_weight = sum(matrix.data.nbytes for matrix in matrices) / weights
     for step in args.steps:
         sequences, tokens = map(int, step.split("x"))
         times = bench.time_step(sequences, tokens)
@@ -136,7 +201,7 @@ def main() -> None:
         print(
             f"{step:>6} {1000 * rows / sum(times.values()):6.0f} tokens/s ",
             *(f"{part} {milliseconds:6.2f} ms " for part, milliseconds in times.items()),
-            f"(matmuls: {bench.kernels.dtype.itemsize * per_nanosecond:.1f} GB/s,",
+            f"(matmuls: {bytes_per_weight * per_nanosecond:.1f} GB/s,",
             f"{2 * rows * per_nanosecond:.0f} GFLOP/s)",
         )
 

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.quantised import make_routing, random_quantised
 from tokenmill.errors import DeviceError
 from tokenmill.kernels.cpu import CpuKernels, library
 from tokenmill.kernels.cpu.variants import VARIANTS
-from tokenmill.kernels.operands import AttentionSpec, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
 
 needs_library = pytest.mark.skipif(not library.runnable_variants(), reason="the C kernels were not built")
 
@@ -84,7 +85,9 @@ def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     monkeypatch.setattr(kernels, "_call", lambda operation, rows, **fields: calls.update({operation: fields}))
     x, index, spec = torch.zeros(1, 6), ints([0]), AttentionSpec(1, 1, 2, 1)
     matrix = kernels.pack(x)
-    kernels.embed(matrix, index), kernels.linear(x, matrix), kernels.normalize(x, Norm(x[0], 0))
+    adapters = Adapters(kernels.allocate_adapters(matrix, [1], 1, 1), make_routing([0], 1, "cpu"))
+    kernels.pack(random_quantised(1, 6, "int4", zeros=True, order=True))
+    kernels.embed(matrix, index), kernels.linear(x, matrix, adapters=adapters), kernels.normalize(x, Norm(x[0], 0))
     kernels.fill_pending(index, index), kernels.take_rows(x, index, x), kernels.add(x, x)
     kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), make_batch([range(1)], [[0]], 16, "cpu"))
     kernels.sample(x, make_draws([{}], "cpu"), index)

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.config.model import Activation
+from tokenmill.kernels.cpu import fields
 from tokenmill.kernels.cpu.call import Call, Fields
+from tokenmill.kernels.cpu.fields import ACTIVATIONS, DTYPES
+from tokenmill.kernels.cpu.layout import PanelEncoding, band_row_floats, dense_numbers, quantised_bytes, round_up
 from tokenmill.kernels.cpu.library import choose_variant
 from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor
 from tokenmill.kernels.cpu.pool import Pool
 from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
-from tokenmill.kernels.cpu.variants import STRIP
 from tokenmill.kernels.interface import Kernels, Recorder
 from tokenmill.kernels.operands import (
     Adapters,
@@ -29,33 +31,10 @@ from tokenmill.kernels.operands import (
 )
 from tokenmill.kernels.quantised import Quantised
 
-# In the order of native/operations.h.
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")
-
 PAGE = 16  # slots; this and the next are native/cache.h's
 MAX_HEAD_SIZE = 256
 ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
 NO_WINDOW = 1 << 30
-NO_ADAPTERS: Fields = {
-    "token_slots": None,
-    "tile_tokens": None,
-    "num_places": 0,
-    "inputs": 0,
-    "outputs": 0,
-    "num_parts": 0,
-    "part_bounds": None,
-    "rank_bounds": None,
-    "dtype": 0,
-    "down": None,
-    "down_bytes": 0,
-    "up": None,
-    "up_bytes": 0,
-    "gains": None,
-    "changes": None,
-    "workspace": None,
-    "workspace_bytes": 0,
-}
 
 
 class CpuKernels(Kernels):
@@ -81,12 +60,12 @@ class CpuKernels(Kernels):
         self._weights = WeightMemory()
 
     def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        if isinstance(weight, Quantised):
-            weight = weight.dequantised()
         if bias is not None:
             bias = torch.empty(bias.shape, dtype=torch.float32).copy_(bias)
+        if isinstance(weight, Quantised):
+            return self._pack_codes(weight, bias, gated)
         outputs, inputs = weight.shape
-        data = self._weights.take(self._packed_size(outputs, inputs) * self.dtype.itemsize).view(self.dtype)
+        data = self._weights.take(dense_numbers(self.variant, outputs, inputs) * self.dtype.itemsize).view(self.dtype)
         matrix = Matrix(data, outputs, inputs, bias, gated)
         self._pack_into(matrix, weight)
         return matrix
@@ -95,29 +74,29 @@ class CpuKernels(Kernels):
         self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
     ) -> AdapterSlots:
         """As native/adapters.h describes. Only the pages that `fill_slot` writes become resident."""
-        inputs, rank = matrix.outputs if table else matrix.inputs, _round_up(max_rank, self.variant.lanes)
+        inputs, rank = matrix.outputs if table else matrix.inputs, round_up(max_rank, self.variant.lanes)
         return AdapterSlots(
             tuple(parts),
-            down=reserve_tensor(self.dtype, num_slots, self._packed_size(len(parts) * rank, inputs)),
-            up=reserve_tensor(self.dtype, num_slots, sum(self._packed_size(part, rank) for part in parts)),
+            down=reserve_tensor(self.dtype, num_slots, dense_numbers(self.variant, len(parts) * rank, inputs)),
+            up=reserve_tensor(self.dtype, num_slots, sum(dense_numbers(self.variant, part, rank) for part in parts)),
             gains=reserve_tensor(torch.float32, num_slots, sum(parts)),
             ranks=torch.zeros(num_slots, len(parts) + 1, dtype=torch.int32),
         )
 
     def fill_slot(self, slots: AdapterSlots, slot: int, factors: Sequence[Factors | None]) -> None:
-        ranks = [0 if each is None else _round_up(len(each.down), self.variant.lanes) for each in factors]
+        ranks = [0 if each is None else round_up(len(each.down), self.variant.lanes) for each in factors]
         slots.ranks[slot] = torch.tensor([0, *accumulate(ranks)])
         downs, unused = [], slots.up[slot]
         for each, rank, outputs in zip(factors, ranks, slots.parts, strict=True):
             if each is not None:
                 downs.append(F.pad(each.down.to(self.dtype), (0, 0, 0, rank - len(each.down))))
                 self._pack_into(Matrix(unused, outputs, len(each.down)), each.up)
-                unused = unused[self._packed_size(outputs, rank) :]
+                unused = unused[dense_numbers(self.variant, outputs, rank) :]
         if downs:
             down = torch.cat(downs)
             self._pack_into(Matrix(slots.down[slot], len(down), down.shape[1]), down)
-            for each, gains in zip(factors, slots.gains[slot].split(list(slots.parts)), strict=True):
-                gains[:] = 1 if each is None or each.gains is None else each.gains
+            for each, (start, end) in zip(factors, pairwise(slots.part_bounds), strict=True):
+                slots.gains[slot, start:end] = 1 if each is None or each.gains is None else each.gains
 
     def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
         if block_size % PAGE or spec.head_size > MAX_HEAD_SIZE:
@@ -135,7 +114,7 @@ class CpuKernels(Kernels):
     def embed(self, table: Matrix, ids: Tensor, adapters: Adapters | None = None) -> Tensor:
         out = self._empty(len(ids), table.inputs)
         adapter_fields = self._adapters(adapters, inputs=table.outputs, rows_at_once=self.threads, one_hot=True)
-        self._call("embed", len(ids), table=_matrix(table), ids=ids, adapters=adapter_fields, out=out)
+        self._call("embed", len(ids), table=fields.of_matrix(table), ids=ids, adapters=adapter_fields, out=out)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -147,7 +126,7 @@ class CpuKernels(Kernels):
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         out = self._empty(*x.shape)
-        self._call("normalize", len(x), x=x, norm=_norm(norm), out=out, size=x.shape[1])
+        self._call("normalize", len(x), x=x, norm=fields.of_norm(norm), out=out, size=x.shape[1])
         return out
 
     def linear(
@@ -160,14 +139,14 @@ class CpuKernels(Kernels):
         residual: Tensor | None = None,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        out = self._empty(len(x), _width(matrix)) if residual is None else residual
-        workspace = self._empty(min(len(x), ROWS_AT_ONCE), _round_up(matrix.inputs, self.variant.lanes))
+        out = self._empty(len(x), fields.width(matrix)) if residual is None else residual
+        workspace = self._empty(min(len(x), ROWS_AT_ONCE), band_row_floats(self.variant, matrix))
         self._call(
             "linear",
             len(x),
             x=x,
-            norm=_norm(norm),
-            matrix=_matrix(matrix),
+            norm=fields.of_norm(norm),
+            matrix=fields.of_matrix(matrix),
             adapters=self._adapters(adapters, inputs=matrix.inputs, rows_at_once=len(workspace)),
             activation=ACTIVATIONS.index(activation),
             accumulate=residual is not None,
@@ -188,13 +167,13 @@ class CpuKernels(Kernels):
             len(qkv),
             qkv=qkv,
             num_heads=spec.num_heads,
-            query_norm=_norm(spec.query_norm),
-            key_norm=_norm(spec.key_norm),
+            query_norm=fields.of_norm(spec.query_norm),
+            key_norm=fields.of_norm(spec.key_norm),
             rotary=spec.rotary,
             rotated=0 if spec.rotary is None else spec.rotary.shape[1],
             positions=batch.positions,
             slots=batch.slots,
-            cache=_cache(cache, spec),
+            cache=fields.of_cache(cache, spec),
         )
         out = self._empty(len(qkv), spec.num_heads * spec.head_size)
         window = spec.window or NO_WINDOW
@@ -206,7 +185,7 @@ class CpuKernels(Kernels):
             scale=float(spec.scale),
             behind=window,
             ahead=1 if spec.causal else window,
-            cache=_cache(cache, spec),
+            cache=fields.of_cache(cache, spec),
             num_sequences=len(batch.context_lengths),
             query_starts=batch.query_starts,
             context_lengths=batch.context_lengths,
@@ -219,14 +198,10 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
         rows, vocab_size = logits.shape
-        workspace = self._empty(self.threads, 2, _round_up(vocab_size, self.variant.lanes))
+        workspace = self._empty(self.threads, 2, round_up(vocab_size, self.variant.lanes))
         self._call(
             "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
         )
-
-    def _packed_size(self, outputs: int, inputs: int) -> int:
-        """In numbers, by the rules of native/panel.h."""
-        return _round_up(outputs, STRIP * 2 * self.variant.lanes) * _round_up(inputs, self.variant.lanes)
 
     def _pack_into(self, matrix: Matrix, weight: Tensor) -> None:
         if weight.dtype not in DTYPES:
@@ -234,84 +209,53 @@ class CpuKernels(Kernels):
         self._call(
             "pack",
             matrix.outputs,
-            matrix=_matrix(matrix),
+            matrix=fields.of_matrix(matrix),
             weight=weight[:1, :1],  # only its address: the strides follow
             weight_dtype=DTYPES.index(weight.dtype),
             output_stride=weight.stride(0),
             input_stride=weight.stride(1),
         )
 
+    def _pack_codes(self, weight: Quantised, bias: Tensor | None, gated: bool) -> Matrix:
+        outputs, inputs = weight.shape
+        row_scales, rest = weight.factored()
+        order = None if weight.order is None else torch.empty(inputs, dtype=torch.int32).copy_(weight.order)
+        encoding = PanelEncoding(
+            weight.code, rest.group_size, row_scales.clone(), None, None, order, has_zeros=rest.zeros is not None
+        )
+        data = self._weights.take(quantised_bytes(self.variant, outputs, inputs, encoding))
+        matrix = Matrix(data, outputs, inputs, bias, gated, encoding)
+        self._call(
+            "pack_codes",
+            outputs,
+            matrix=fields.of_matrix(matrix),
+            codes=weight.codes[:1, :1],  # only their address: the strides follow
+            output_stride=weight.codes.stride(0),
+            input_stride=weight.codes.stride(1),
+            row_scales=encoding.row_scales,
+            scales=rest.scales.contiguous(),
+            zeros=None if rest.zeros is None else rest.zeros.contiguous(),
+        )
+        return matrix
+
     def _adapters(self, adapters: Adapters | None, *, inputs: int, rows_at_once: int, one_hot: bool = False) -> Fields:
         if adapters is None:
-            return NO_ADAPTERS
-        slots, routing = adapters
-        padded_inputs = _round_up(inputs, self.variant.lanes)
-        band_size = slots.down.shape[1] // padded_inputs + (0 if one_hot else padded_inputs)
+            return fields.NO_ADAPTERS
+        slots = adapters.slots
+        padded_inputs = round_up(inputs, self.variant.lanes)
+        ranks = slots.down.shape[1] // padded_inputs  # of all parts, in whole strips
+        band_size = ranks if one_hot else padded_inputs + ranks
         workspace = self._empty(self.threads, self.variant.tile_rows, band_size)
-        return {
-            "token_slots": routing.token_slots,
-            "tile_tokens": routing.tile_tokens,
-            "num_places": routing.tile_tokens.numel(),
-            "inputs": inputs,
-            "outputs": sum(slots.parts),
-            "num_parts": len(slots.parts),
-            "part_bounds": torch.tensor(slots.part_bounds, dtype=torch.int32),
-            "rank_bounds": slots.ranks,
-            "dtype": DTYPES.index(self.dtype),
-            "down": slots.down,
-            "down_bytes": slots.down[0].nbytes,
-            "up": slots.up,
-            "up_bytes": slots.up[0].nbytes,
-            "gains": slots.gains,
-            "changes": self._empty(rows_at_once, sum(slots.parts)),
-            "workspace": workspace,
-            "workspace_bytes": workspace[0].nbytes,
-        }
+        return fields.of_adapters(adapters, inputs, self._empty(rows_at_once, sum(slots.parts)), workspace)
 
     def _empty(self, *shape: int) -> Tensor:
         recording = recording_on(self._pool)
         return torch.empty(shape, dtype=torch.float32) if recording is None else recording.empty(*shape)
 
-    def _call(self, operation: str, rows: int, **fields: Tensor | int | float | Fields | None) -> None:
-        call = Call(operation, rows, fields)
+    def _call(self, operation: str, rows: int, **arguments: Tensor | int | float | Fields | None) -> None:
+        call = Call(operation, rows, arguments)
         recording = recording_on(self._pool)
         if recording is None:
             self._pool.run_one(call)
         else:
             recording.append(call)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
-def _width(matrix: Matrix) -> int:
-    return matrix.outputs // 2 if matrix.gated else matrix.outputs
-
-
-def _matrix(matrix: Matrix) -> Fields:
-    return {
-        "data": matrix.data,
-        "bias": matrix.bias,
-        "dtype": DTYPES.index(matrix.data.dtype),
-        "width": _width(matrix),
-        "inputs": matrix.inputs,
-        "gated": matrix.gated,
-    }
-
-
-def _norm(norm: Norm | None) -> Fields:
-    if norm is None:
-        return {"gain": None, "bias": None, "eps": 0.0, "centered": False}
-    return {"gain": norm.gain, "bias": norm.bias, "eps": float(norm.eps), "centered": norm.centered}
-
-
-def _cache(cache: KVCache, spec: AttentionSpec) -> Fields:
-    return {
-        "keys": cache.keys,
-        "values": cache.values,
-        "dtype": DTYPES.index(cache.keys.dtype),
-        "block_size": cache.block_size,
-        "num_kv_heads": spec.num_kv_heads,
-        "head_size": spec.head_size,
-    }

@@ -37,7 +37,7 @@ static void prepare_item(const void *context, int64_t item, Thread thread) {
     const Band band = band_of(block, item);
     const float *row = op->x + (block->first_row + start_of_band(block, item)) * op->matrix.inputs;
     for (int64_t r = 0; r < band.rows; r++, row += op->matrix.inputs)
-        arrange_dense(&op->matrix, &op->norm, row, band, r);
+        (is_quantised(&op->matrix) ? arrange_quantised : arrange_dense)(&op->matrix, &op->norm, row, band, r);
 }
 
 // Changes one panel's sums for the `rows` rows from the block's row `start`.
@@ -101,7 +101,9 @@ static void multiply_item(const void *context, int64_t item, Thread thread) {
         for (int64_t panel = first_panel; panel < first_panel + STRIP; panel += panels) {
             const char *weights = matrix->data + panel * block->panel_bytes;
             Pair sums[TILE_ROWS];
-            multiply_dense(matrix, band, weights, panels, lookahead_of(block, index, weights), sums);
+            const Lookahead ahead = lookahead_of(block, index, weights);
+            if (is_quantised(matrix)) multiply_quantised(matrix, band, weights, ahead, sums);
+            else multiply_dense(matrix, band, weights, panels, ahead, sums);
             for (int p = 0; p < panels; p++) finish_panel(block, start, band.rows, sums + p * band.rows, panel + p);
         }
     }
@@ -111,7 +113,11 @@ void op_linear(Pool *pool, const void *arguments, int64_t rows) {
     const Linear *op = arguments;
     const Matrix *matrix = &op->matrix;
     const int64_t blocks = divide_up(rows, op->workspace_rows);
-    Block block = {.op = op, .row_bytes = dense_row_bytes(matrix->dtype, matrix->inputs), .panel_bytes = panel_bytes(matrix)};
+    Block block = {
+        .op = op,
+        .row_bytes = is_quantised(matrix) ? quantised_row_bytes(matrix) : dense_row_bytes(matrix->dtype, matrix->inputs),
+        .panel_bytes = is_quantised(matrix) ? quantised_panel_bytes(matrix) : panel_bytes(matrix),
+    };
     for (int64_t index = 0; index < blocks; index++) {
         block.first_row = start_of_part(index, blocks, rows);
         block.rows = start_of_part(index + 1, blocks, rows) - block.first_row;

@@ -1,6 +1,6 @@
 // Writes a checkpoint's weight into panels, and reads rows back out.
 #include "adapters.h"
-#include "panel.h"
+#include "codes.h"
 
 enum { INPUTS_AT_ONCE = 128 };  // so that the part of the panel being filled stays in the first-level cache
 
@@ -56,7 +56,8 @@ static void embed_row(const void *arguments, int64_t row, Thread thread) {
     const Embed *op = arguments;
     const int64_t id = min(max(op->ids[row], 0), op->table.width - 1);  // a wrong id must not read stray memory
     float *out = op->out + row * op->table.inputs;
-    WITH_DTYPE(op->table.dtype, unpack_row(DTYPE, &op->table, id, out));
+    if (is_quantised(&op->table)) dequantise_row(&op->table, id, out);
+    else WITH_DTYPE(op->table.dtype, unpack_row(DTYPE, &op->table, id, out));
     adapt_embedding(&op->adapters, row, id, out, thread);
 }
 

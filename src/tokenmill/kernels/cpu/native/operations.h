@@ -14,10 +14,21 @@ enum { BFLOAT16, FLOAT16, FLOAT32 };
 typedef int64_t Activation;
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
+typedef int64_t Code;
+enum { INT4, INT8, FP4, FP8 };
+
 typedef struct {
-    char *data;         // panels, as panel.h lays them out
+    Code code;
+    int64_t group_size;  // 0: the matrix holds floats
+    int64_t has_zeros;
+    const int32_t *order;  // or null
+} Encoding;
+
+typedef struct {
+    char *data;         // panels, as panel.h or codes.h lays them out
     const float *bias;  // in the checkpoint's order, or null
-    DType dtype;
+    DType dtype;        // of floats
+    Encoding encoding;
     int64_t width;  // of the product: a gated matrix has twice as many outputs
     int64_t inputs;
     int64_t gated;
@@ -67,6 +78,16 @@ typedef struct {
     int64_t output_stride;  // in numbers
     int64_t input_stride;
 } Pack;
+
+typedef struct {
+    Matrix matrix;
+    const uint8_t *codes;
+    int64_t output_stride;
+    int64_t input_stride;
+    const float *row_scales;  // [outputs]
+    const float *scales;      // [outputs][groups]
+    const uint8_t *zeros;     // the same, or null
+} PackCodes;
 
 typedef struct {
     Matrix table;
@@ -158,7 +179,7 @@ typedef struct {
 
 // Each takes the struct of its name.
 typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
-EXPORT Operation op_pack, op_embed, op_fill_pending, op_take_rows, op_add, op_normalize, op_linear,
+EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_normalize, op_linear,
     op_rotate_and_store, op_attend, op_sample;
 
 typedef struct {

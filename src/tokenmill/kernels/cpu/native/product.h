@@ -1,8 +1,7 @@
 // The product of a few rows and a few panels, from which matmuls and adapters are built.
 #pragma once
 
-#include "panel.h"
-#include "tile.h"
+#include "codes.h"
 
 // Up to TILE_ROWS rows of activations, interleaved so that a tile reads them in one stream.
 typedef struct {
@@ -26,6 +25,11 @@ INLINE Lookahead just_ahead(const char *weights, int panels) {
     return (Lookahead){weights, BYTES_AHEAD / panels, CACHE_LINE};
 }
 
+// Past the end of its panel, each stream goes on in the panel that will take its place.
+INLINE const char *wanted_panels(Lookahead ahead, int panels, int64_t panel_bytes) {
+    return ahead.panels + (ahead.offset < panel_bytes ? 0 : (panels - 1) * panel_bytes);
+}
+
 // The type in which a dense tile takes its activations. Its band is [inputs / LANES][rows][LANES].
 INLINE DType operand_dtype(DType matrix_dtype) { return has_dot_product(matrix_dtype) ? matrix_dtype : FLOAT32; }
 
@@ -44,3 +48,20 @@ void arrange_dense(const Matrix *matrix, const Norm *norm, const float *row, Ban
 
 // The band times 1 or panels_at_once(band.rows) neighbouring panels, into out[panels][rows].
 void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, Lookahead ahead, Pair *out);
+
+// A quantised tile's band has, for each group, [rows] of these and then [group_size / CHUNK][rows][CHUNK] operands.
+typedef struct {
+    float scale;         // of the operands
+    uint32_t minus_sum;  // of the operands, modulo 2^32
+} Rounding;
+
+INLINE int operand_bytes(Code code) { return code == FP8 ? sizeof(float) : sizeof(int16_t); }
+
+INLINE int64_t quantised_row_bytes(const Matrix *matrix) {
+    const Encoding *encoding = &matrix->encoding;
+    return count_groups(matrix) * (sizeof(Rounding) + encoding->group_size * operand_bytes(encoding->code));
+}
+
+// As their dense namesakes, always on panels_at_once(band.rows) panels.
+void arrange_quantised(const Matrix *matrix, const Norm *norm, const float *row, Band band, int64_t r);
+void multiply_quantised(const Matrix *matrix, Band band, const char *weights, Lookahead ahead, Pair *out);

@@ -18,6 +18,13 @@ INLINE void add_products(Pair *sums, float x, Pair weights) {
 // For a tile's innermost loop. Unrolled in full, it makes gcc move the sums between registers and spill some.
 #define PARTLY_UNROLLED _Pragma("GCC unroll 2")
 
+// Fixes a sum at this point. Integer additions may be reordered, and gcc would spill the products that it put off.
+#if defined(__x86_64__)
+#define IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector) (void)(vector)
+#endif
+
 // A loop whose bound is constant even before inlining, which clang needs to keep an array of sums in registers.
 #define FOR_ROWS(r, rows) UNROLLED for (int r = 0; r < TILE_ROWS; r++) if (r < (rows))
 

@@ -119,6 +119,23 @@ INLINE float largest_lane(floats v) {
     return largest;
 }
 
+INLINE ints larger_ints(ints a, ints b) {
+    for (int lane = 0; lane < LANES; lane++) a[lane] = a[lane] > b[lane] ? a[lane] : b[lane];
+    return a;
+}
+
+INLINE int32_t largest_int(ints v) {
+    int32_t largest = INT32_MIN;
+    for (int lane = 0; lane < LANES; lane++) largest = v[lane] > largest ? v[lane] : largest;
+    return largest;
+}
+
+INLINE uint32_t sum_of_words(words v) {
+    uint32_t sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += v[lane];
+    return sum;
+}
+
 // Into the second-level cache. The address need not be valid.
 INLINE void prefetch(const void *base, intptr_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
