@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
+from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.generation import GenerationConfig
 from tokenmill.config.model import ModelConfig
@@ -30,6 +31,7 @@ class Start(_Message):
     model: ModelConfig
     files: ModelFiles
     generation: GenerationConfig
+    adapter: AdapterFiles | None
 
 
 class Add(_Message):
@@ -42,6 +44,12 @@ class Abort(_Message):
 
 class ResetPrefixCache(_Message):
     pass
+
+
+class LoadAdapter(_Message):
+    """Each gets one AdapterLoaded, in the same order."""
+
+    files: AdapterFiles
 
 
 class Ready(_Message):
@@ -68,8 +76,13 @@ class PrefixCacheReset(_Message):
     done: bool
 
 
-Command: TypeAlias = Start | Add | Abort | ResetPrefixCache
-News: TypeAlias = Ready | Failed | Report | PrefixCacheReset
+class AdapterLoaded(_Message):
+    digest: bytes | None
+    refusal: str = ""  # where there is no digest
+
+
+Command: TypeAlias = Start | Add | Abort | ResetPrefixCache | LoadAdapter
+News: TypeAlias = Ready | Failed | Report | PrefixCacheReset | AdapterLoaded
 _Kind = TypeVar("_Kind", bound=_Message)
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=str)  # for paths

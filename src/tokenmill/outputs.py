@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tokenmill.lora_request import LoRARequest
 from tokenmill.plan import FinishReason
 
 
@@ -57,5 +58,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestMetrics | None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0  # prompt tokens that the prefix cache supplied

@@ -41,6 +41,7 @@ class Limits:
     block_size: int
     prefix_caching: bool = True
     chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
+    num_adapter_slots: int = 0  # the distinct adapters that one step may use
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,7 @@ class Job:
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids among them
     priority: int = 0  # lower runs first; equals run in order of arrival
     cache_salt: bytes = b""  # only jobs with the same salt share cached blocks
+    adapter: bytes | None = None  # the digest of one that the engine has accepted
 
 
 class Chunk(NamedTuple):
@@ -111,6 +113,7 @@ class Plan:
 
     chunks: list[Chunk]
     num_tokens: int
+    adapter_slots: dict[bytes, int] = field(default_factory=dict)  # where each adapter of its chunks is to be
 
 
 class TokenScore(NamedTuple):
@@ -142,6 +145,7 @@ class Update(NamedTuple):
     prompt_scores: list[TokenScore] | None = None  # for each prompt token but the first
     num_cached_tokens: int = 0
     scheduled_time: float | None = None  # when it first left the queue, as time.time() counts
+    error: str | None = None  # the cause of an "error" that did not come from the logits
 
 
 class Load(NamedTuple):

@@ -85,7 +85,7 @@ def test_fields_are_checked_against_the_model_even_if_assigned_later(llm, name, 
         ({"sampling_params": {"temperature": 0}}, "must be a SamplingParams"),
         ({"sampling_params": SamplingParams(allowed_token_ids=[EOS], min_tokens=1)}, "bans every id"),
         ({"priority": [0, 0.5]}, "priority must be an integer"),
-        ({"lora_request": [None, LoRARequest("a", 1, "path")]}, "lora_request is not supported"),
+        ({"lora_request": [None, LoRARequest("a", 1, "path")]}, "enable_lora=True"),
         ({"tokenization_kwargs": {"padding": True}}, "'padding' is not supported"),
     ],
 )

@@ -64,7 +64,7 @@ def start_runner(config):
     time.sleep(float(os.environ.get("STAND_IN_LOAD_SECONDS", 0)))
     length, sequences = args.max_model_len or config.model.context_length, args.max_num_seqs or 256
     blocks = args.num_gpu_blocks_override or sequences * -(-length // 16)
-    return Parrot(), Limits(length, sequences, args.max_num_batched_tokens or 8192, blocks, 16)
+    return Parrot(), Limits(length, sequences, args.max_num_batched_tokens or 8192, blocks, 16), None
 
 
 if __name__ == "__main__":

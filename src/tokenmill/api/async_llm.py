@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill import checks
+from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.intake import required
-from tokenmill.api.llm import ModelView, refuse_adapters
+from tokenmill.api.llm import ModelView
 from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.remote import RemoteEngine, Stream
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import EngineDeadError, ValidationError
+from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import RequestOutputKind, SamplingParams
 from tokenmill.text.public_tokenizer import public_tokenizer
@@ -36,6 +38,7 @@ class AsyncLLM:
         self.model_config = ModelView(engine_args.model, self._engine.max_model_len)
         self._streams: dict[str, Stream | None] = {}  # by request id; None while the prompt is being read
         self._aborted_early: set[str] = set()
+        self._loras: dict[int, LoRARequest] = {}  # by id
         self._public_tokenizer: Any = None
 
     @classmethod
@@ -49,12 +52,11 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts it."""
-        refuse_adapters(lora_request)
         tokenization = PLAIN_TEXT.changed_by(tokenization_kwargs)
         if checks.text("request_id", request_id) in self._streams:
             raise ValidationError(f"Request {request_id!r} is still running. Use another id.", parameter="request_id")
@@ -62,9 +64,10 @@ class AsyncLLM:
         try:
             admit = self._engine.intake.admit
             (request,) = await asyncio.to_thread(admit, [prompt], [sampling_params], [priority], tokenization)
+            adapter = None if lora_request is None else await self._load(lora_request)
             kind = request.params.output_kind
             stream = self._streams[request_id] = self._engine.submit(
-                [replace(request, id=request_id)], incremental=kind is not RequestOutputKind.FINAL_ONLY
+                [replace(request.using(adapter), id=request_id)], incremental=kind is not RequestOutputKind.FINAL_ONLY
             )
             if request_id in self._aborted_early:
                 self._engine.abort(stream)
@@ -82,6 +85,21 @@ class AsyncLLM:
                 self._engine.abort(stream)
             elif each in self._streams:
                 self._aborted_early.add(each)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter before its first request. Returns True, or raises the reason for a refusal."""
+        await self._load(lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Returns whether the id was listed. Running requests keep their weights."""
+        if (removed := self._loras.pop(lora_id, None)) is not None:
+            self._engine.catalogue.forget(removed)
+        return removed is not None
+
+    async def list_loras(self) -> set[int]:
+        """The ids that were added or used, and not removed since."""
+        return set(self._loras)
 
     def get_tokenizer(self) -> Any:
         """As `LLM.get_tokenizer`."""
@@ -119,6 +137,11 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """Ends the engine's process. Running requests raise EngineDeadError."""
         self._engine.close()
+
+    async def _load(self, lora_request: LoRARequest) -> LoadedAdapter:
+        adapter = await self._engine.load_adapter(lora_request)
+        self._loras[lora_request.lora_int_id] = lora_request
+        return adapter
 
 
 AsyncLLMEngine = AsyncLLM

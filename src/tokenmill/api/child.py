@@ -45,7 +45,9 @@ class Child:
         """Waits for the weights to load. What stops them raises the error that it would in this process."""
         arguments = vars(config.args) | {"hf_overrides": None}  # already applied, and it may be a function
         with suppress(ConnectionError):
-            self._socket.sendall(link.frame(link.Start(arguments, config.model, config.files, config.generation)))
+            self._socket.sendall(
+                link.frame(link.Start(arguments, config.model, config.files, config.generation, config.adapter))
+            )
         while True:
             self._read()
             for news in self._inbox:

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenmill import checks
+from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.prompts import Prompt, Tokenization, read_prompt
 from tokenmill.api.rules import ModelLimits, Rules, make_rules
 from tokenmill.config.engine import EngineConfig
 from tokenmill.errors import ValidationError
+from tokenmill.lora_request import LoRARequest
 from tokenmill.params import SamplingParams
 from tokenmill.plan import Job
 from tokenmill.text.tokenizer import Tokenizer
@@ -32,6 +34,13 @@ class Request:
     jobs: list[Job]
     arrival_time: float
     trace_headers: Mapping[str, str] | None = None  # W3C trace context, from the client
+    lora_request: LoRARequest | None = None
+
+    def using(self, adapter: LoadedAdapter | None) -> "Request":
+        if adapter is None:
+            return self
+        jobs = [dataclasses.replace(job, adapter=adapter.digest) for job in self.jobs]
+        return dataclasses.replace(self, jobs=jobs, lora_request=adapter.request)
 
 
 class Intake:

@@ -15,6 +15,7 @@ from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokeni
 from tokenmill.api.reply import Reply
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import ValidationError
+from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, read_template, render_chat
@@ -54,26 +55,27 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt, and returns the outputs in the prompts' order.
 
-        `sampling_params` is one for all prompts or one for each; None takes the model's defaults. A lower `priority`
-        runs first. `prompt_token_ids` is the old way to pass ids.
+        `sampling_params` and `lora_request` are one for all prompts or one for each; None takes the model's defaults,
+        and no adapter. A lower `priority` runs first. `prompt_token_ids` is the old way to pass ids.
         """
-        refuse_adapters(lora_request)
         listed = split_prompts(prompts) if prompt_token_ids is None else _old_style_prompts(prompts, prompt_token_ids)
-        return self._complete(listed, sampling_params, priority, use_tqdm, PLAIN_TEXT.changed_by(tokenization_kwargs))
+        return self._complete(
+            listed, sampling_params, lora_request, priority, use_tqdm, PLAIN_TEXT.changed_by(tokenization_kwargs)
+        )
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -84,7 +86,6 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, written out by the model's chat template."""
-        refuse_adapters(lora_request)
         tokenizer = required(self._local.tokenizer, "chat")
         options = ChatOptions(
             chat_template=None if chat_template is None else read_template(chat_template),
@@ -107,7 +108,7 @@ class LLM:
             with blaming("conversation", index, len(conversations)):
                 prompts.append(render_chat(conversation, options, templates, tokenizer))
         return self._complete(
-            prompts, sampling_params, priority, use_tqdm, TEMPLATED_TEXT.changed_by(tokenization_kwargs)
+            prompts, sampling_params, lora_request, priority, use_tqdm, TEMPLATED_TEXT.changed_by(tokenization_kwargs)
         )
 
     def get_tokenizer(self) -> Any:
@@ -136,6 +137,7 @@ class LLM:
         self,
         prompts: list[Any],
         params: object,
+        lora_request: object,
         priority: object,
         use_tqdm: bool | Callable[..., Any],
         tokenization: Tokenization,
@@ -143,9 +145,12 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         all_params = _one_each("sampling_params", params, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
+        lora_requests = _one_each("lora_request", lora_request, len(prompts))
         outputs: dict[str, RequestOutput] = {}
         with self._lock:
-            requests = self._local.intake.admit(prompts, all_params, priorities, tokenization)
+            adapters = self._local.load_adapters(lora_requests)
+            admitted = self._local.intake.admit(prompts, all_params, priorities, tokenization)
+            requests = [request.using(adapter) for request, adapter in zip(admitted, adapters, strict=True)]
             with contextlib.closing(Progress(len(requests), use_tqdm)) as progress:
 
                 def collect(reply: Reply) -> None:
@@ -178,12 +183,3 @@ def _old_style_prompts(texts: object, token_ids: object) -> list[Any]:
     listed = split_prompts(token_ids)
     labels = [None] * len(listed) if texts is None else _one_each("prompts", split_prompts(texts), len(listed))
     return [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(labels, listed, strict=True)]
-
-
-def refuse_adapters(lora_request: object) -> None:
-    adapters = lora_request if isinstance(lora_request, list | tuple) else [lora_request]
-    if any(adapter is not None for adapter in adapters):
-        raise ValidationError(
-            "lora_request is not supported. Merge the adapter into the model (peft's merge_and_unload), and load that.",
-            parameter="lora_request",
-        )

@@ -1,8 +1,10 @@
 """An engine in this process, and the loop that runs requests on it."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 
+from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.intake import Intake, Request
 from tokenmill.api.interrupts import interrupt_deferred
 from tokenmill.api.reply import Reply
@@ -11,6 +13,11 @@ from tokenmill.config.options import EngineArgs
 from tokenmill.logs import logger
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.tokenizer import Tokenizer
+
+_BAD_LOGITS = (
+    "The logits held NaN, or every token was banned. "
+    "Try dtype='bfloat16' or 'float32', or loosen bad_words and allowed_token_ids."
+)
 
 
 class LocalEngine:
@@ -30,6 +37,7 @@ class LocalEngine:
         weakref.finalize(self, self._engine.close)
         self.max_model_len: int = self._engine.max_model_len
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self._catalogue = AdapterCatalogue(self.config.args)
         self._may_hold_jobs = False  # stays set if a second Ctrl-C cuts the clean-up short
 
     def run(self, requests: Sequence[Request], report: Callable[[Reply], None], *, streaming: bool = False) -> None:
@@ -41,6 +49,20 @@ class LocalEngine:
             self._may_hold_jobs = False
         finally:
             self._drop_leftovers()
+
+    def load_adapters(self, lora_requests: Sequence[object]) -> list[LoadedAdapter | None]:
+        """Takes LoRARequests and Nones. Each path is looked at once, so the requests that share it share a version."""
+        catalogue = self._catalogue
+        requests = [None if each is None else catalogue.checked(each) for each in lora_requests]
+        digests: dict[str, bytes] = {}
+        for request in requests:
+            if request is not None and request.lora_path not in digests:
+                if (digest := catalogue.current_digest(request)) is None:
+                    sighting = catalogue.locate(request)
+                    digest = self._engine.load_adapter(sighting.files)
+                    catalogue.note(request, sighting, digest)
+                digests[request.lora_path] = digest
+        return [None if each is None else LoadedAdapter(each, digests[each.lora_path]) for each in requests]
 
     def reset_prefix_cache(self) -> bool:
         self._drop_leftovers()
@@ -55,7 +77,7 @@ class LocalEngine:
                 reply_of_job[job.id] = reply
                 engine.add(job)
 
-        num_failed = 0
+        failures: Counter[str] = Counter()
         while engine.has_work:
             for update in engine.step():
                 if update.job_id not in reply_of_job:  # drawn in the same step as a stop string, but after it
@@ -65,16 +87,12 @@ class LocalEngine:
                     del reply_of_job[update.job_id]
                     if update.finish_reason is None:
                         engine.abort(update.job_id)
-                    num_failed += reply.finished and reply.failed
+                    if reply.finished and reply.failed:
+                        failures[reply.error or _BAD_LOGITS] += 1
                 if streaming or reply.finished:
                     report(reply)
-        if num_failed:
-            logger.warning(
-                "%d of %d requests ended with finish_reason 'error': the logits held NaN, or every token was banned. "
-                "Try dtype='bfloat16' or 'float32', or loosen bad_words and allowed_token_ids.",
-                num_failed,
-                len(requests),
-            )
+        for cause, count in failures.items():
+            logger.warning("%d of %d requests ended with finish_reason 'error'. %s", count, len(requests), cause)
 
     def _drop_leftovers(self) -> None:
         if self._may_hold_jobs:

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tokenmill import link
+from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.child import Child
 from tokenmill.api.intake import Intake, Request
 from tokenmill.api.observer import JobProgress, Observer
@@ -14,7 +15,8 @@ from tokenmill.api.reply import Reply
 from tokenmill.config.engine import resolve
 from tokenmill.config.environment import seconds_setting
 from tokenmill.config.options import EngineArgs
-from tokenmill.errors import EngineDeadError
+from tokenmill.errors import EngineDeadError, ModelError
+from tokenmill.lora_request import LoRARequest
 from tokenmill.plan import Update
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.tokenizer import Tokenizer
@@ -79,17 +81,23 @@ class RemoteEngine:
             raise
         self.max_model_len = self.ready.limits.max_model_len
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self.catalogue = AdapterCatalogue(self.config.args)
         self.observers: list[Observer] = []
         self.failure: EngineDeadError | None = None
         self.num_prompt_tokens = 0  # of the unfinished jobs
         self._jobs: dict[int, tuple[Stream, Reply, JobProgress]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self._loads: deque[asyncio.Future[link.AdapterLoaded]] = deque()
+        self._loading: dict[str, asyncio.Task[bytes]] = {}  # by path
         self._stall_seconds = stall_seconds or STALL_SECONDS[self.ready.device]
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
     def num_jobs(self) -> int:
         return len(self._jobs)
+
+    def unfinished_jobs(self) -> Iterator[JobProgress]:
+        return (progress for _, _, progress in self._jobs.values())
 
     def attach(self) -> None:
         """Moves to the running event loop, on which even an idle engine's death is then noticed at once."""
@@ -125,6 +133,19 @@ class RemoteEngine:
         self._child.send(link.ResetPrefixCache())
         return await answer
 
+    async def load_adapter(self, lora_request: object) -> LoadedAdapter:
+        """Returns once the engine has accepted the files as they now are. A fault in them raises ModelError."""
+        request = self.catalogue.checked(lora_request)
+        path, loop = request.lora_path, asyncio.get_running_loop()
+        while (digest := await asyncio.to_thread(self.catalogue.current_digest, request)) is None:
+            # A burst of requests for a new adapter reads it once. Those that only waited look at the files again.
+            if (task := self._loading.get(path)) is not None and task.get_loop() is loop and not task.done():
+                await asyncio.wait([task])
+                continue
+            task = self._loading[path] = loop.create_task(self._read_adapter(request))
+            return LoadedAdapter(request, await task)
+        return LoadedAdapter(request, digest)
+
     def close(self, reason: EngineDeadError | None = None) -> None:
         """Ends the process. Whoever is waiting for it gets `reason`."""
         if self.failure is not None:
@@ -133,12 +154,27 @@ class RemoteEngine:
         for stream, _, _ in self._jobs.values():
             stream.fail(EngineDeadError(str(self.failure)))
         self._jobs.clear()
-        for answer in self._resets:
+        for answer in (*self._resets, *self._loads):
             if not answer.done():
                 answer.set_exception(EngineDeadError(str(self.failure)))
         self._child.close()
         for observer in self.observers:
             observer.died(self.failure)
+
+    async def _read_adapter(self, request: LoRARequest) -> bytes:
+        try:
+            sighting = await asyncio.to_thread(self.catalogue.locate, request)
+            self._expect_news()
+            answer: asyncio.Future[link.AdapterLoaded] = asyncio.get_running_loop().create_future()
+            self._loads.append(answer)
+            self._child.send(link.LoadAdapter(sighting.files))
+            loaded = await answer
+        finally:
+            self._loading.pop(request.lora_path, None)
+        if loaded.digest is None:
+            raise ModelError(loaded.refusal)
+        self.catalogue.note(request, sighting, loaded.digest)
+        return loaded.digest
 
     def _hear(self, news: link.News) -> None:
         if isinstance(news, link.Report):
@@ -149,6 +185,9 @@ class RemoteEngine:
         elif isinstance(news, link.PrefixCacheReset):
             if not (answer := self._resets.popleft()).done():
                 answer.set_result(news.done)
+        elif isinstance(news, link.AdapterLoaded):
+            if not (load := self._loads.popleft()).done():
+                load.set_result(news)
         elif isinstance(news, link.Failed):
             self.close(EngineDeadError(news.message))
 
@@ -180,14 +219,14 @@ class RemoteEngine:
 
     def _expect_news(self) -> None:
         self.attach()
-        if not (self._jobs or self._resets):
+        if not (self._jobs or self._resets or self._loads):
             self._child.last_heard = time.monotonic()  # it had nothing to say until now
         if self._watchdog is None:
             self._watchdog = asyncio.get_running_loop().call_later(self._stall_seconds, self._check_progress)
 
     def _check_progress(self) -> None:
         self._watchdog = None
-        if not (self._jobs or self._resets):
+        if not (self._jobs or self._resets or self._loads):
             return
         if (left := self._child.last_heard + self._stall_seconds - time.monotonic()) > 0:
             self._watchdog = asyncio.get_running_loop().call_later(left, self._check_progress)

@@ -16,6 +16,7 @@ class Reply:
         self.choices = {job.id: Choice(index, job, request.params, tokenizer) for index, job in enumerate(request.jobs)}
         self.finished = False
         self.failed = False  # whether any choice has ended with "error"
+        self.error: str | None = None  # its cause, unless that lay in the logits
         self._num_unfinished = len(request.jobs)
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._metrics = RequestMetrics(request.arrival_time)  # replaced, never changed: earlier outputs hold it
@@ -30,6 +31,7 @@ class Reply:
         choice.record(update)
         if choice.finish_reason is not None:
             self.failed |= choice.finish_reason == "error"
+            self.error = self.error or update.error
             self._num_unfinished -= 1
             if self._num_unfinished == 0:
                 self.finished, self._metrics = True, replace(self._metrics, finished_time=time.time())
@@ -45,6 +47,7 @@ class Reply:
             outputs=[choice.take(delta=delta) for choice in self.choices.values() if choice.has_news or not delta],
             finished=self.finished,
             metrics=self._metrics,
+            lora_request=self.request.lora_request,
             num_cached_tokens=self._num_cached_tokens,
         )
         if delta:

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
+from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.engine import EngineConfig
 from tokenmill.core.startup import start_runner
 from tokenmill.plan import Job, Plan, Update
@@ -14,7 +15,7 @@ class Engine:
     """Token ids in, token ids out. One thread at a time may call it."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self.runner, limits = start_runner(config)
+        self.runner, limits, self.adapters = start_runner(config)
         self.scheduler = Scheduler(limits)
         self.max_model_len = limits.max_model_len
         self._in_flight: deque[tuple[Plan, StepInFlight]] = deque()
@@ -30,19 +31,29 @@ class Engine:
         rotary, prompt_length = self.runner.model.rotary, len(job.prompt_token_ids)
         if rotary is not None and rotary.is_stretched(prompt_length):
             job = replace(job, cache_salt=b"\xff%d:%b" % (prompt_length, job.cache_salt))  # no text begins with \xff
+        if self.adapters is not None and self.adapters.default is not None:
+            job = replace(job, adapter=self.adapters.default)
         self.scheduler.add(job)
+
+    def load_adapter(self, files: AdapterFiles) -> bytes:
+        """Returns the digest by which jobs name it. Only for an engine with enable_lora."""
+        assert self.adapters is not None
+        return self.adapters.keep(*self.adapters.read(files), self.scheduler)
 
     def abort(self, job_id: int) -> None:
         self.scheduler.abort(job_id)
 
     def step(self) -> list[Update]:
         """Fills the device's queue, then waits for the oldest step in it."""
+        updates: list[Update] = []
         while len(self._in_flight) < self._max_in_flight and (plan := self.scheduler.plan()):
+            if self.adapters is not None:
+                updates += self.adapters.fill_slots(plan, self.scheduler)
             self._in_flight.append((plan, self.runner.launch(plan)))
         if not self._in_flight:
             return []
         plan, step = self._in_flight.popleft()
-        return self.scheduler.record(plan, step.wait())
+        return updates + self.scheduler.record(plan, step.wait())
 
     def reset_prefix_cache(self) -> bool:
         return self.scheduler.reset_prefix_cache()
@@ -60,5 +71,5 @@ class Engine:
         """Returns the memory and the threads. The engine cannot be used afterwards."""
         self.reset()
         kernels = self.runner.kernels
-        del self.runner
+        del self.runner, self.adapters
         kernels.close()

@@ -18,6 +18,8 @@ from tokenmill import link
 from tokenmill.checks import one_line
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.options import EngineArgs
+from tokenmill.core.adapters.background import BackgroundLoads
+from tokenmill.core.adapters.store import BLANK
 from tokenmill.errors import EngineDeadError, TokenmillError
 from tokenmill.plan import Job
 
@@ -47,16 +49,21 @@ class Front:
 
 
 def serve(engine: "Engine", front: Front) -> None:
+    loads = BackgroundLoads(engine)
     while True:
-        for command in front.commands(wait=not engine.has_work):
+        for command in front.commands(wait=not (engine.has_work or loads.has_work)):
             if isinstance(command, link.Add):
                 for job in command.jobs:
                     engine.add(job)
             elif isinstance(command, link.Abort):
                 for job_id in command.job_ids:
                     engine.abort(job_id)
+            elif isinstance(command, link.LoadAdapter):
+                loads.start(command.files)
             else:
                 front.send(link.PrefixCacheReset(engine.reset_prefix_cache()))
+        for answer in loads.answers():
+            front.send(answer)
         front.send(link.Report(engine.step(), engine.scheduler.load()))
 
 
@@ -65,22 +72,22 @@ def start(front: Front) -> "Engine":
 
     settings = next(front.commands(wait=True))
     assert isinstance(settings, link.Start)
-    engine = Engine(
-        EngineConfig(EngineArgs(**settings.arguments), settings.model, settings.files, None, settings.generation)
-    )
+    args = EngineArgs(**settings.arguments)
+    engine = Engine(EngineConfig(args, settings.model, settings.files, None, settings.generation, settings.adapter))
     kernels = engine.runner.kernels
     if kernels.device.type == "cuda":
-        _warm_up(engine)
+        for adapter in (None, BLANK) if args.enable_lora else (None,):
+            _warm_up(engine, adapter)
     gc.freeze()  # a full collection of torch's objects would stall a step for 100 ms
     front.send(link.Ready(engine.scheduler.limits, kernels.device.type, str(kernels.dtype).removeprefix("torch.")))
     return engine
 
 
-def _warm_up(engine: "Engine") -> None:
+def _warm_up(engine: "Engine", adapter: bytes | None) -> None:
     """Takes a batch down from 80 jobs to one, past every kernel's sizes, so that no client waits for a compiler."""
     lengths = [2] * 63 + [3] + [4] * 8 + [5] * 7 + [6]
     for job_id, length in enumerate(lengths):
-        engine.add(Job(job_id, [0], min(length, engine.max_model_len - 1)))
+        engine.add(Job(job_id, [0], min(length, engine.max_model_len - 1), adapter=adapter))
     while engine.has_work:
         engine.step()
     engine.reset()

@@ -2,23 +2,23 @@
 
 import time
 import traceback
+from dataclasses import replace
 
 import torch
 
 from tokenmill.config.engine import EngineConfig
-from tokenmill.core import sizing
+from tokenmill.core import loading, sizing
+from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.choice import choose_device, choose_dtype, choose_kernels
 from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
-from tokenmill.models.loader import load_model
 from tokenmill.plan import Limits
 from tokenmill.runner.runner import Runner
-from tokenmill.weights.checkpoint import open_checkpoint
 
 
-def start_runner(config: EngineConfig) -> tuple[Runner, Limits]:
+def start_runner(config: EngineConfig) -> tuple[Runner, Limits, AdapterStore | None]:
     device = choose_device(config.args.device)
     dtype = choose_dtype(config.args.dtype, config.model, device)
     wanted = sizing.wanted_limits(config, device)
@@ -40,18 +40,19 @@ def start_runner(config: EngineConfig) -> tuple[Runner, Limits]:
         raise
 
 
-def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runner, Limits]:
+def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runner, Limits, AdapterStore | None]:
     began, shape = time.perf_counter(), config.model
     budget = sizing.MemoryBudget(config.args, kernels.device)
     rotary = None
     if shape.rotary is not None:
         rotary = Rotary(shape.rotary, wanted.max_model_len, wanted.max_num_batched_tokens, kernels.device)
-    with open_checkpoint(config, kernels.device) as checkpoint:
-        model = load_model(shape, checkpoint, kernels, rotary)
+    model, adapters = loading.load(config, kernels, rotary)
+    if adapters is not None:
+        wanted = replace(wanted, num_adapter_slots=config.args.max_loras if config.args.enable_lora else 1)
     dtype_name = str(kernels.dtype).removeprefix("torch.")
     logger.info(
         "Loaded %s (%s, %s) in %.1f s.", config.args.model, shape.family, dtype_name, time.perf_counter() - began
     )
 
     limits = sizing.fit_cache(config, wanted, model.attention_specs, kernels, budget)
-    return Runner(model, shape, kernels, limits, record=not config.args.enforce_eager), limits
+    return Runner(model, shape, kernels, limits, record=not config.args.enforce_eager), limits, adapters

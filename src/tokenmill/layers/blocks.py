@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Norm
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Norm, Routing
 from tokenmill.layers.linear import Linear
 
 
@@ -20,7 +20,8 @@ class Attention:
     output: Linear
 
     def __call__(self, x: Tensor, cache: KVCache, batch: Batch, *, add_to: Tensor) -> Tensor:
-        return self.output(self.kernels.attend(self.qkv(x), self.spec, cache, batch), add_to=add_to)
+        attended = self.kernels.attend(self.qkv(x, batch.routing), self.spec, cache, batch)
+        return self.output(attended, batch.routing, add_to=add_to)
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Mlp:
     up: Linear  # with its activation, and its gates if it has any
     down: Linear
 
-    def __call__(self, x: Tensor, *, add_to: Tensor) -> Tensor:
-        return self.down(self.up(x), add_to=add_to)
+    def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor) -> Tensor:
+        return self.down(self.up(x, routing), routing, add_to=add_to)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class DecoderLayer:
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         hidden = self.attention(hidden, cache, batch, add_to=hidden)
-        return self.mlp(hidden, add_to=hidden)
+        return self.mlp(hidden, batch.routing, add_to=hidden)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ParallelLayer(DecoderLayer):
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         x = self.kernels.normalize(hidden, self.norm)
-        return self.mlp(x, add_to=self.attention(x, cache, batch, add_to=hidden))
+        return self.mlp(x, batch.routing, add_to=self.attention(x, cache, batch, add_to=hidden))
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,4 @@ class PostNormLayer(DecoderLayer):
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         hidden = self.kernels.normalize(self.attention(hidden, cache, batch, add_to=hidden), self.attention_norm)
-        return self.kernels.normalize(self.mlp(hidden, add_to=hidden), self.mlp_norm)
+        return self.kernels.normalize(self.mlp(hidden, batch.routing, add_to=hidden), self.mlp_norm)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Routing
 from tokenmill.layers.blocks import DecoderLayer
 from tokenmill.layers.rotary import Rotary
 
@@ -16,7 +16,7 @@ class Decoder:
 
     embed: Callable[[Batch], Tensor]  # to [tokens, hidden size]
     layers: Sequence[DecoderLayer]
-    logits: Callable[[Tensor], Tensor]  # rows of hidden states to float32 [rows, vocabulary]
+    logits: Callable[[Tensor, Routing | None], Tensor]  # rows of hidden states to float32 [rows, vocabulary]
     rotary: Rotary | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Layers that are one matrix."""
+"""Layers that are one matrix. `routing` says which adapter each token uses, and is None where none has any."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Matrix, Norm
+from tokenmill.kernels.operands import Adapters, AdapterSlots, Matrix, Norm, Routing
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,23 @@ class Linear:
     matrix: Matrix
     norm: Norm | None = None
     activation: Activation | None = None
+    slots: AdapterSlots | None = None
 
-    def __call__(self, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
-        return self.kernels.linear(x, self.matrix, norm=self.norm, activation=self.activation, residual=add_to)
+    def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor | None = None) -> Tensor:
+        adapters = _adapters(self.slots, routing)
+        return self.kernels.linear(
+            x, self.matrix, norm=self.norm, activation=self.activation, residual=add_to, adapters=adapters
+        )
 
 
 @dataclass(frozen=True)
 class Embedding:
     kernels: Kernels
     table: Matrix
+    slots: AdapterSlots | None = None
 
-    def __call__(self, ids: Tensor) -> Tensor:
-        return self.kernels.embed(self.table, ids)
+    def __call__(self, ids: Tensor, routing: Routing | None = None) -> Tensor:
+        return self.kernels.embed(self.table, ids, _adapters(self.slots, routing))
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,14 @@ class Head:
     kernels: Kernels
     matrix: Matrix
     norm: Norm | None = None
+    slots: AdapterSlots | None = None
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.kernels.logits(hidden, self.matrix, norm=self.norm)
+    def __call__(self, hidden: Tensor, routing: Routing | None) -> Tensor:
+        return self.kernels.logits(hidden, self.matrix, norm=self.norm, adapters=_adapters(self.slots, routing))
+
+    def after(self, norm: Norm | None) -> "Head":
+        return Head(self.kernels, self.matrix, norm, self.slots)
+
+
+def _adapters(slots: AdapterSlots | None, routing: Routing | None) -> Adapters | None:
+    return None if slots is None or routing is None else Adapters(slots, routing)

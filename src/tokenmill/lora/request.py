@@ -1,5 +1,5 @@
 """vLLM's `vllm.lora.request`."""
 
-from tokenmill.compat import LoRARequest
+from tokenmill.lora_request import LoRARequest
 
 __all__ = ["LoRARequest"]

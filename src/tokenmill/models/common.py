@@ -4,7 +4,6 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import AttentionSpec, Norm
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Head
 from tokenmill.models.loader import Weights
 
 ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -69,8 +68,8 @@ def llama_style(
 
     tokens, head = model.vocabulary("embed_tokens", config)
     return Decoder(
-        embed=lambda batch: tokens(batch.token_ids),
+        embed=lambda batch: tokens(batch.token_ids, batch.routing),
         layers=[layer(index) for index in range(config.num_layers)],
-        logits=Head(weights.kernels, head, model.rms_norm("norm", hidden, eps)),
+        logits=head.after(model.rms_norm("norm", hidden, eps)),
         rotary=weights.rotary,
     )

@@ -3,7 +3,6 @@
 from tokenmill.config.model import ModelConfig
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Head
 from tokenmill.models.common import attention_spec
 from tokenmill.models.loader import Weights
 
@@ -35,7 +34,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
     tokens, head = model.vocabulary("wte", config)
     positions = model.embedding("wpe", config.context_length, hidden)
     return Decoder(
-        embed=lambda batch: kernels.add(tokens(batch.token_ids), positions(batch.positions)),
+        embed=lambda batch: kernels.add(tokens(batch.token_ids, batch.routing), positions(batch.positions)),
         layers=[layer(index) for index in range(config.num_layers)],
-        logits=Head(kernels, head, model.layer_norm("ln_f", hidden, eps)),
+        logits=head.after(model.layer_norm("ln_f", hidden, eps)),
     )

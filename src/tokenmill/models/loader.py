@@ -10,10 +10,11 @@ from torch import Tensor
 from tokenmill.config.model import Activation, ModelConfig
 from tokenmill.errors import ModelError
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Matrix, Norm
+from tokenmill.kernels.operands import AdapterSlots, Matrix, Norm
 from tokenmill.kernels.quantised import Quantised
+from tokenmill.layers.adapters import AdapterBank
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Embedding, Linear
+from tokenmill.layers.linear import Embedding, Head, Linear
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
 from tokenmill.weights.checkpoint import Checkpoint
@@ -21,9 +22,15 @@ from tokenmill.weights.quantised.on_load import as_configured
 from tokenmill.weights.quantised.stacking import stack
 
 
-def load_model(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, rotary: Rotary | None) -> Decoder:
+def load_model(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    rotary: Rotary | None,
+    bank: AdapterBank | None = None,
+) -> Decoder:
     family = import_module(f"tokenmill.models.{config.family}")
-    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary))
+    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank))
     if left_over := [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]:
         raise ModelError(
             f"The checkpoint holds {len(left_over)} tensors that a {config.family} model with this config.json has no "
@@ -40,6 +47,7 @@ class Weights:
     checkpoint: Checkpoint
     kernels: Kernels
     rotary: Rotary | None
+    bank: AdapterBank | None
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Weights":
@@ -66,7 +74,8 @@ class Weights:
         parts = [read(self.prefix + name, size, inputs, transposed=transposed) for name, size in outputs.items()]
         weight = as_configured(stack(parts, device), self.config, device)
         biases = torch.cat([self._read(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        return Linear(self.kernels, self.kernels.pack(weight, biases, gated=gated), norm, activation)
+        matrix = self.kernels.pack(weight, biases, gated=gated)
+        return Linear(self.kernels, matrix, norm, activation, self._slots(matrix, outputs, transposed=transposed))
 
     def embedding(self, name: str, rows: int, size: int, *, skipped_rows: int = 0) -> Embedding:
         table = self._read(f"{name}.weight", skipped_rows + rows, size)
@@ -74,8 +83,8 @@ class Weights:
 
     def vocabulary(
         self, name: str, config: ModelConfig, *, size: int | None = None, head_bias: bool = False
-    ) -> tuple[Embedding, Matrix]:
-        """The token embedding `name`, and lm_head's matrix. Where they are tied, a checkpoint may hold either."""
+    ) -> tuple[Embedding, Head]:
+        """The token embedding `name`, and lm_head. Where they are tied, a checkpoint may hold either."""
         root, shape = replace(self, prefix=""), (config.vocab_size, size or config.hidden_size)
         has_head = self.checkpoint.has_matrix("lm_head")
         head = self.checkpoint.read_matrix("lm_head", *shape) if has_head or not config.tie_word_embeddings else None
@@ -92,7 +101,11 @@ class Weights:
         matrix = self.kernels.pack(
             as_configured(table if head is None else head, config, self.kernels.device, is_head=True), bias
         )
-        return Embedding(self.kernels, replace(matrix, bias=None) if tied else self.kernels.pack(table)), matrix
+        packed_table = replace(matrix, bias=None) if tied else self.kernels.pack(table)
+        return (
+            Embedding(self.kernels, packed_table, self._slots(packed_table, {name: shape[1]}, table=True)),
+            Head(self.kernels, matrix, slots=root._slots(matrix, {"lm_head": config.vocab_size})),
+        )
 
     def rms_norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self._vector(self._read(f"{name}.weight", size)), eps)
@@ -102,6 +115,11 @@ class Weights:
             return Norm(self._vector(torch.ones(size)), eps, centered=True)
         gain, bias = (self._vector(self._read(f"{name}.{part}", size)) for part in ("weight", "bias"))
         return Norm(gain, eps, bias, centered=True)
+
+    def _slots(self, matrix: Matrix, outputs: Mapping[str, int], **kind: bool) -> AdapterSlots | None:
+        if self.bank is None:
+            return None
+        return self.bank.allocate(matrix, {self.prefix + name: size for name, size in outputs.items()}, **kind)
 
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(self.prefix + name, shape)

@@ -6,7 +6,6 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import Batch, Norm
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp, PostNormLayer
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Head
 from tokenmill.models.common import attention_spec, qkv_projections
 from tokenmill.models.loader import Weights
 
@@ -38,18 +37,17 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         )
         return DecoderLayer(attention, mlp) if config.norm_before else PostNormLayer(attention, mlp, kernels, *norms)
 
-    tokens, head_matrix = model.vocabulary("embed_tokens", config, size=narrow)
+    tokens, head = model.vocabulary("embed_tokens", config, size=narrow)
     positions = model.embedding("embed_positions", config.context_length, hidden, skipped_rows=POSITION_OFFSET)
     layers = [layer(index) for index in range(config.num_layers)]
     final_norm = layer_norm(model, "final_layer_norm") if config.final_norm else None
     widen = model.linear({"project_in": hidden}, narrow, bias=False) if narrow else None
 
     def embed(batch: Batch) -> Tensor:
-        words = tokens(batch.token_ids)
-        return kernels.add(widen(words) if widen else words, positions(batch.positions))
+        words = tokens(batch.token_ids, batch.routing)
+        return kernels.add(widen(words, batch.routing) if widen else words, positions(batch.positions))
 
     if narrow is None:
-        return Decoder(embed, layers, Head(kernels, head_matrix, final_norm))
+        return Decoder(embed, layers, head.after(final_norm))
     shrink = model.linear({"project_out": narrow}, hidden, bias=False, norm=final_norm)
-    head = Head(kernels, head_matrix)
-    return Decoder(embed, layers, lambda hidden: head(shrink(hidden)))
+    return Decoder(embed, layers, lambda hidden, routing: head(shrink(hidden, routing), routing))

@@ -3,7 +3,6 @@
 from tokenmill.config.model import ModelConfig
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp, ParallelLayer
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Head
 from tokenmill.models.common import ROTARY_BUFFERS, attention_spec, qkv_projections
 from tokenmill.models.loader import Weights
 
@@ -35,8 +34,8 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
 
     tokens, head = model.vocabulary("embed_tokens", config, head_bias=True)
     return Decoder(
-        embed=lambda batch: tokens(batch.token_ids),
+        embed=lambda batch: tokens(batch.token_ids, batch.routing),
         layers=[layer(index) for index in range(config.num_layers)],
-        logits=Head(kernels, head, model.layer_norm("final_layernorm", hidden, eps)),
+        logits=head.after(model.layer_norm("final_layernorm", hidden, eps)),
         rotary=weights.rotary,
     )

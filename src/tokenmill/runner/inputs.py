@@ -10,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.kernels.operands import Batch, Draws
+from tokenmill.kernels.operands import Batch, Draws, Routing
+from tokenmill.kernels.routing import RoutingLayout
 from tokenmill.layers.rotary import Rotary
-from tokenmill.plan import Chunk, Limits
+from tokenmill.plan import Chunk, Limits, Plan
+from tokenmill.runner.routing import routing_layout, slots_of
 
 ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 DRAW = struct.Struct("=fffiQi")  # one row of Draws, in the order of its fields
@@ -26,11 +28,11 @@ def _aligned(words: int) -> int:
 
 
 @cache
-def _batch_layout(tokens: int, sequences: int) -> dict[str, slice]:
+def _batch_layout(tokens: int, sequences: int, routing_words: int) -> dict[str, slice]:
     """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
     sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
     sizes |= dict.fromkeys(("context_lengths", "table_starts", "sampled_tokens"), sequences)
-    sizes |= {"query_starts": sequences + 1, "num_decoding": 1}
+    sizes |= {"query_starts": sequences + 1, "num_decoding": 1, "routing": routing_words}
     *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
     layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
     return layout | {"block_table": slice(end, None)}
@@ -42,43 +44,67 @@ class StepInputs:
     So the addresses that the body reads depend only on its padded tokens, those that the head reads only on its
     padded rows, and all that a step uses is one short range. Nothing is kept from step to step: even the block
     tables are sent again, at 4 bytes for each block of many kilobytes that attention reads.
+
+    A step with adapters is *routed*: the head's routing lies before the draws, and the body's within the batch.
     """
 
     def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, device: torch.device):
         self._limits = limits
         self._rotary = rotary
-        self._middle = DRAW_WORDS * _aligned(max_rows)
+        routed = limits.num_adapter_slots > 0
+        # A smaller step may have smaller tiles, but never needs more words than the largest.
+        self._middle = self._head_words(max_rows, routed)
         table_words = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
-        words = self._middle + self._layout(max_tokens)["block_table"].start + table_words
+        words = self._middle + self._layout(max_tokens, routed)["block_table"].start + table_words
         self._buffer = torch.empty(words, dtype=torch.int32, device=device)
 
-    def send(self, chunks: Sequence[Chunk], tokens: int, drawing: Sequence[Chunk], rows: int) -> None:
+    def send(self, plan: Plan, tokens: int, drawing: Sequence[Chunk], rows: int) -> None:
         """Queues the copy of a step that is padded to `tokens` and `rows`."""
-        layout = self._layout(tokens)
+        chunks, routed = plan.chunks, bool(plan.adapter_slots)
+        layout = self._layout(tokens, routed)
         block_table = np.frombuffer(b"".join([chunk.blocks for chunk in chunks]), np.int32)
-        draw_words, batch_words = DRAW_WORDS * _aligned(rows), layout["block_table"].start + len(block_table)
+        head_words, batch_words = self._head_words(rows, routed), layout["block_table"].start + len(block_table)
         staging = torch.empty(
-            draw_words + batch_words, dtype=torch.int32, device="cpu", pin_memory=self._buffer.is_cuda
+            head_words + batch_words, dtype=torch.int32, device="cpu", pin_memory=self._buffer.is_cuda
         )
         words = staging.numpy()
         words.fill(0)
-        _write_draws(words[:draw_words].reshape(DRAW_WORDS, -1), drawing)
-        self._write_batch({name: words[draw_words:][span] for name, span in layout.items()}, chunks, block_table)
-        self._buffer[self._middle - draw_words : self._middle + batch_words].copy_(staging, non_blocking=True)
+        fields = {name: words[head_words:][span] for name, span in layout.items()}
+        _write_draws(words[head_words - DRAW_WORDS * _aligned(rows) : head_words].reshape(DRAW_WORDS, -1), drawing)
+        self._write_batch(fields, chunks, block_table)
+        if routed:
+            token_slots = slots_of(chunks, plan.adapter_slots).repeat([len(chunk.token_ids) for chunk in chunks])
+            self._routing(tokens).write(fields["routing"], token_slots)
+            self._routing(rows).write(words, slots_of(drawing, plan.adapter_slots))
+        self._buffer[self._middle - head_words : self._middle + batch_words].copy_(staging, non_blocking=True)
 
-    def batch(self, tokens: int, has_prefill: bool) -> tuple[Batch, Tensor]:
+    def batch(self, tokens: int, has_prefill: bool, routed: bool) -> tuple[Batch, Tensor]:
         """The batch, and for each draw the token whose hidden state it needs."""
-        fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens).items()}
-        sampled_tokens = fields.pop("sampled_tokens")
-        return Batch(**fields, has_prefill=has_prefill, routing=None, memo={}), sampled_tokens
+        fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens, routed).items()}
+        sampled_tokens, routing_words = fields.pop("sampled_tokens"), fields.pop("routing")
+        routing = self._routing(tokens).view(routing_words) if routed else None
+        return Batch(**fields, has_prefill=has_prefill, routing=routing, memo={}), sampled_tokens
 
     def draws(self, rows: int, count: int) -> Draws:
         """The first `count` draws of a step that was padded to `rows`."""
         fields = self._buffer[self._middle - DRAW_WORDS * _aligned(rows) : self._middle].view(DRAW_WORDS, -1)[:, :count]
         return Draws(*fields[:3].view(torch.float32), *fields[3:])
 
-    def _layout(self, tokens: int) -> dict[str, slice]:
-        return _batch_layout(tokens, min(tokens, self._limits.max_num_seqs))
+    def head_routing(self, rows: int, routed: bool) -> Routing | None:
+        """For the draws of a step that was padded to `rows`."""
+        if not routed:
+            return None
+        return self._routing(rows).view(self._buffer[self._middle - self._head_words(rows, routed) :])
+
+    def _head_words(self, rows: int, routed: bool) -> int:
+        return DRAW_WORDS * _aligned(rows) + (_aligned(self._routing(rows).num_words) if routed else 0)
+
+    def _routing(self, tokens: int) -> RoutingLayout:
+        return routing_layout(tokens, self._limits.num_adapter_slots)
+
+    def _layout(self, tokens: int, routed: bool) -> dict[str, slice]:
+        routing_words = self._routing(tokens).num_words if routed else 0
+        return _batch_layout(tokens, min(tokens, self._limits.max_num_seqs), routing_words)
 
     def _write_batch(self, fields: dict[str, Words], chunks: Sequence[Chunk], block_table: Words) -> None:
         block_size, num_sequences = self._limits.block_size, len(chunks)

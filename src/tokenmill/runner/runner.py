@@ -9,9 +9,10 @@ from torch import Tensor
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.interface import Kernels, Recorder
 from tokenmill.layers.decoder import Decoder
-from tokenmill.plan import Chunk, Limits, Plan, StepResult
+from tokenmill.plan import Chunk, Job, Limits, Plan, StepResult
 from tokenmill.runner.edits import LogitEditor
 from tokenmill.runner.inputs import StepInputs
+from tokenmill.runner.routing import uniform_routing
 from tokenmill.runner.scores import Scores
 from tokenmill.runner.transfer import Download
 
@@ -32,7 +33,8 @@ class Runner:
     """`launch` only queues work, and never waits for the device.
 
     Body and head are each recorded once for a padded size and then replayed. A step that needs what lies inside one
-    (all hidden states for prompt logprobs, the logits for edits and logprobs) runs that one unrecorded.
+    (all hidden states for prompt logprobs, the logits for edits and logprobs) runs that one unrecorded. Steps with
+    adapters have recordings of their own, and expect the plan's slots to be filled.
     """
 
     def __init__(self, model: Decoder, config: ModelConfig, kernels: Kernels, limits: Limits, *, record: bool) -> None:
@@ -56,29 +58,40 @@ class Runner:
         drawing = [chunk for chunk in plan.chunks if chunk.samples]
         tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
         with self.kernels.active():
-            self._inputs.send(plan.chunks, tokens, drawing, rows)
-            prompt_scores = self._launch_body(plan.chunks, plan.num_tokens, tokens)
-            scores = self._launch_head(drawing, rows)
+            self._inputs.send(plan, tokens, drawing, rows)
+            prompt_scores = self._launch_body(plan, tokens)
+            scores = self._launch_head(drawing, rows, routed=bool(plan.adapter_slots))
             return StepInFlight(Download([self._drawn[: len(drawing)]]), scores, prompt_scores)
 
-    def _launch_body(self, chunks: Sequence[Chunk], num_tokens: int, tokens: int) -> Scores:
-        has_prefill = not chunks[-1].decoding
+    def _launch_body(self, plan: Plan, tokens: int) -> Scores:
+        chunks = plan.chunks
+        has_prefill, routed = not chunks[-1].decoding, bool(plan.adapter_slots)
 
         def body() -> Tensor:
-            batch, sampled_tokens = self._inputs.batch(tokens, has_prefill)
+            batch, sampled_tokens = self._inputs.batch(tokens, has_prefill, routed)
             self.kernels.fill_pending(batch.token_ids, self._drawn)
             hidden = self.model.forward(batch, self._caches)
             self.kernels.take_rows(hidden, sampled_tokens, self._picked[: len(sampled_tokens)])
             return hidden
 
+        def prompt_logits(job: Job, hidden: Tensor) -> Tensor:
+            if job.adapter is None:
+                return self.model.logits(hidden, None)
+            return self.model.logits(
+                hidden, uniform_routing(plan.adapter_slots[job.adapter], len(hidden), hidden.device)
+            )
+
         scores = Scores(self._vocab_size)
         if any(chunk.scored for chunk in chunks):
-            scores.add_prompts(chunks, body(), self.model.logits)
+            scores.add_prompts(chunks, body(), prompt_logits)
         else:
-            self._recorder.run(("body", tokens, has_prefill), num_tokens, body)
+            self._recorder.run(("body", tokens, has_prefill, routed), plan.num_tokens, body)
         return scores
 
-    def _launch_head(self, drawing: Sequence[Chunk], rows: int) -> Scores:
+    def _launch_head(self, drawing: Sequence[Chunk], rows: int, *, routed: bool) -> Scores:
+        def logits_of(count: int) -> Tensor:
+            return self.model.logits(self._picked[:count], self._inputs.head_routing(rows, routed))
+
         def sample(logits: Tensor) -> None:
             self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self._drawn[: len(logits)])
 
@@ -86,11 +99,11 @@ class Runner:
         has_edits = any(chunk.history is not None for chunk in drawing)
         has_logprobs = any(chunk.job.sampling.logprobs is not None for chunk in drawing)
         if has_edits or has_logprobs:
-            logits = self.model.logits(self._picked[: len(drawing)])
+            logits = logits_of(len(drawing))
             edited = logits.clone() if has_edits and has_logprobs else logits  # logprobs are the model's own
             self._editor.apply(edited, drawing)
             sample(edited)
             scores.add_draws(drawing, logits, self._drawn)
         elif drawing:
-            self._recorder.run(("head", rows), len(drawing), lambda: sample(self.model.logits(self._picked[:rows])))
+            self._recorder.run(("head", rows, routed), len(drawing), lambda: sample(logits_of(rows)))
         return scores

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from tokenmill.plan import Chunk, TokenScore
+from tokenmill.plan import Chunk, Job, TokenScore
 from tokenmill.runner.transfer import Download, upload
 
 MAX_LOGITS = 1 << 24  # scored at once: 64 MiB of float32, however long the prompt or large the batch
@@ -19,13 +19,13 @@ class Scores:
         self._rows_at_once = max(1, MAX_LOGITS // vocab_size)
         self._parts: list[tuple[Sequence[int], Download]] = []
 
-    def add_prompts(self, chunks: Sequence[Chunk], hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> None:
+    def add_prompts(self, chunks: Sequence[Chunk], hidden: Tensor, logits_of: Callable[[Job, Tensor], Tensor]) -> None:
         first_token = 0
         for chunk in chunks:
             job, scored = chunk.job, chunk.scored
             for start in scored[:: self._rows_at_once]:
                 stop = min(start + self._rows_at_once, scored.stop)
-                logits = logits_of(hidden[first_token + start - chunk.start :][: stop - start])
+                logits = logits_of(job, hidden[first_token + start - chunk.start :][: stop - start])
                 following = upload(job.prompt_token_ids[start + 1 : stop + 1], np.int64, hidden.device)
                 self._add([job.id] * (stop - start), logits, following, job.sampling.prompt_logprobs or 0)
             first_token += len(chunk.token_ids)

@@ -34,6 +34,10 @@ class Request:
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
 
+    @property
+    def has_begun(self) -> bool:
+        return self._first_admission is not None
+
     def num_uncomputed(self, latest_plan: int) -> int:
         """How many tokens the next plan could compute."""
         length = len(self.token_ids) + self.num_pending
@@ -50,9 +54,14 @@ class Request:
         """At least `count` hashes. Each covers its block's tokens and, through its parent, all before them."""
         hashes = self._hashes
         for start in range(len(hashes) * block_size, count * block_size, block_size):
-            parent = hashes[-1] if hashes else sha256(b"salt" + self.job.cache_salt).digest()
+            parent = hashes[-1] if hashes else self._root_hash()
             hashes.append(sha256(parent + self.token_ids[start : start + block_size].tobytes()).digest())
         return hashes
+
+    def _root_hash(self) -> bytes:
+        """Keys and values depend on the adapter's weights, whatever its name or path."""
+        origin = b"base" if self.job.adapter is None else b"adapter" + self.job.adapter
+        return sha256(origin + self.job.cache_salt).digest()
 
     def admit(self, blocks: list[int], num_cached_blocks: int, block_size: int) -> None:
         self.blocks = array("i", blocks)

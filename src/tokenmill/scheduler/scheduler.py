@@ -2,9 +2,9 @@
 
 import heapq
 from bisect import insort
-from itertools import count
 
 from tokenmill.plan import Chunk, Job, Limits, Load, Plan, StepResult, Update
+from tokenmill.scheduler.adapter_slots import AdapterSlots
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
 
@@ -24,7 +24,8 @@ class Scheduler:
         self._requests: dict[int, Request] = {}  # by job id: every unfinished one
         self._running: list[Request] = []  # those that hold blocks, by rank
         self._waiting: list[Request] = []  # a heap, from which finished requests leave when they reach the top
-        self._arrivals = count()
+        self._adapter_slots = AdapterSlots(limits.num_adapter_slots)
+        self._num_arrivals = 0
         self._num_plans = 0
 
     @property
@@ -38,12 +39,24 @@ class Scheduler:
         )
 
     def add(self, job: Job) -> None:
-        request = self._requests[job.id] = Request(job, next(self._arrivals))
+        request = self._requests[job.id] = Request(job, self._num_arrivals)
+        self._num_arrivals += 1
         heapq.heappush(self._waiting, request)
 
     def abort(self, job_id: int) -> None:
         if job_id in self._requests:
             self._finish(self._requests[job_id])
+
+    def adapters_in_use(self, *, begun: bool) -> set[bytes | None]:
+        """Those of all unfinished jobs, or with `begun` only of the jobs that have been in a plan."""
+        return {request.job.adapter for request in self._requests.values() if request.has_begun or not begun}
+
+    def fail_adapter(self, adapter: bytes, cause: str) -> list[Update]:
+        """Ends its jobs. The latest plan runs without its weights, so what that plan computes for them is withdrawn."""
+        failed = [request for request in self._requests.values() if request.job.adapter == adapter]
+        for request in failed:
+            self._finish(request, poisoned=True)
+        return [Update(request.job.id, [], "error", error=cause) for request in failed]
 
     def reset_prefix_cache(self) -> bool:
         """Refuses while requests run: they would go on to publish blocks that were computed before the reset."""
@@ -64,7 +77,7 @@ class Scheduler:
         for draw, request in enumerate([self._requests[chunk.job.id] for chunk in chunks if chunk.samples]):
             request.num_pending += 1
             request.last_draw = (self._num_plans, draw)
-        return Plan(chunks, self.limits.max_num_batched_tokens - budget)
+        return Plan(chunks, self.limits.max_num_batched_tokens - budget, self._adapter_slots.used_by(chunks))
 
     def record(self, plan: Plan, result: StepResult) -> list[Update]:
         """Takes in a step's tokens. Those of jobs that finished while it was in flight are surplus, and dropped."""
@@ -111,9 +124,11 @@ class Scheduler:
 
     def _admit_waiting(self, chunks: list[Chunk], budget: int) -> int:
         block_size = self.limits.block_size
+        for request in self._adapter_slots.recall():
+            heapq.heappush(self._waiting, request)
         while self._waiting and budget and len(self._running) < self.limits.max_num_seqs:
             request = self._waiting[0]
-            if request.job.id not in self._requests:
+            if request.job.id not in self._requests or self._adapter_slots.sets_aside(request, self._num_arrivals):
                 heapq.heappop(self._waiting)
                 continue
             if request.num_pending:  # preempted with a token in flight, which will be good when it comes
@@ -127,6 +142,7 @@ class Scheduler:
             if blocks is None:
                 break
             insort(self._running, heapq.heappop(self._waiting))
+            self._adapter_slots.hold(request)
             request.admit(blocks, len(cached), block_size)
             chunks.append(request.next_chunk(min(num_tokens, budget), block_size))
             self._publish(request)
@@ -154,6 +170,7 @@ class Scheduler:
         else:
             self._publish(request)
         self.pool.release(request.blocks)
+        self._adapter_slots.release(request)
         del request.blocks[:]
         request.num_computed = request.num_published = 0
 
@@ -162,5 +179,7 @@ class Scheduler:
         if request.blocks:
             self._running.remove(request)
             self._release(request, poisoned=poisoned)
+        else:
+            self._adapter_slots.withdraw(request)
         if not self._requests:
             self._waiting.clear()

@@ -1,0 +1,59 @@
+"""The front's side of adapters: finding their files, and knowing which of them the engine has accepted."""
+
+from typing import NamedTuple
+
+from tokenmill import checks
+from tokenmill.config.adapter import AdapterFiles, locate_adapter
+from tokenmill.config.options import EngineArgs
+from tokenmill.config.stamp import Stamp, stamp
+from tokenmill.errors import ValidationError
+from tokenmill.lora_request import LoRARequest
+
+
+class LoadedAdapter(NamedTuple):
+    request: LoRARequest
+    digest: bytes  # by which jobs name these very weights
+
+
+class Sighting(NamedTuple):
+    """An adapter's files at a moment before the engine read them."""
+
+    files: AdapterFiles
+    stamp: Stamp
+
+
+class AdapterCatalogue:
+    """Spares the engine from reading files again that have not changed since it accepted them."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._args = args
+        self._accepted: dict[str, tuple[Sighting, bytes]] = {}  # by lora_path
+
+    def checked(self, request: object) -> LoRARequest:
+        if not isinstance(request, LoRARequest):
+            raise checks.refusal("lora_request", "a LoRARequest", request)
+        if not self._args.enable_lora:
+            raise ValidationError(
+                f"The adapter {request.lora_name!r} needs an engine with room for adapters. "
+                "Start it with enable_lora=True, or pass the adapter as the model.",
+                parameter="lora_request",
+            )
+        return request
+
+    def current_digest(self, request: LoRARequest) -> bytes | None:
+        """None if the files must be read."""
+        if request.load_inplace or (known := self._accepted.get(request.lora_path)) is None:
+            return None
+        sighting, digest = known
+        return digest if stamp(sighting.files.paths) == sighting.stamp else None
+
+    def locate(self, request: LoRARequest) -> Sighting:
+        """May download."""
+        files = locate_adapter(request.lora_path, self._args)
+        return Sighting(files, stamp(files.paths))
+
+    def note(self, request: LoRARequest, sighting: Sighting, digest: bytes) -> None:
+        self._accepted[request.lora_path] = sighting, digest
+
+    def forget(self, request: LoRARequest) -> None:
+        self._accepted.pop(request.lora_path, None)
