@@ -2,8 +2,16 @@
 
 import hashlib
 import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, file_download
 
 REPOSITORY = "owner/tiny"
 COMMIT = "c0" * 20
@@ -18,6 +26,25 @@ class MockHub(ThreadingHTTPServer):
         self.failure: int | None = None  # if set, the status of every answer
         self.requests: list[str] = []
         self.downloads: list[str] = []
+
+
+@contextmanager
+def serving(files: dict[str, bytes], cache: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[MockHub]:
+    """A mock to which huggingface_hub sends every request."""
+    with MockHub(files) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # a copy, before 1.0
+        assert huggingface_hub.hf_hub_url(REPOSITORY, "config.json").startswith(server.url)
+        assert huggingface_hub.HfApi().endpoint == server.url
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):

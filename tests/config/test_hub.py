@@ -3,16 +3,15 @@ import json
 import os
 import subprocess
 import sys
-import threading
 
 import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 
 from tests.config.folders import TINY_LLAMA, refused
-from tests.config.mock_hub import COMMIT, REPOSITORY, MockHub
+from tests.config.mock_hub import COMMIT, REPOSITORY, serving
 from tokenmill.config.engine import resolve
 from tokenmill.config.hub import HubError
 from tokenmill.config.options import EngineArgs
@@ -30,20 +29,8 @@ def hub(tmp_path, monkeypatch):
     files["generation_config.json"] = b'{"eos_token_id": 7}'
     files["model.safetensors"] = safetensors.torch.save({"w": torch.ones(2)})
     files["pytorch_model.bin"] = pickled.getvalue()
-    with MockHub(files) as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # a copy, before 1.0
-        assert huggingface_hub.hf_hub_url(REPOSITORY, "config.json").startswith(server.url)
-        assert huggingface_hub.HfApi().endpoint == server.url
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(files, tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def start(model=REPOSITORY, **keywords):

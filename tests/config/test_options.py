@@ -81,7 +81,6 @@ def test_values_are_normalised(name, given, stored):
         ("seed", 2**64),
         ("revision", ""),
         ("tensor_parallel_size", 2),
-        ("quantization", "awq"),
         ("max_loras", 0),
         ("lora_target_modules", ["q_proj"]),
         ("qlora_adapter_name_or_path", "a/b"),

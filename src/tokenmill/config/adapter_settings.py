@@ -4,10 +4,12 @@ import math
 import re
 import reprlib
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenmill.config import kinds
+from tokenmill.config.adapter_names import is_token_table, is_vocabulary
 from tokenmill.config.entries import Entries
 from tokenmill.config.json_file import read_json
 
@@ -44,6 +46,12 @@ class AdapterSettings:
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
         return _first_match(self.alpha_pattern, module, self.alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def token_ids_of(self, module: str) -> list[int]:
+        """A tied lm_head that has no list of its own follows the embedding's."""
+        own = (end for end in self.token_indices if end and module.endswith(end))
+        shared = (end for end in self.token_indices if is_vocabulary(module) and (not end or is_token_table(end)))
+        return next((self.token_indices[end] for end in chain(own, shared)), [])
 
     def trains_a_copy_of(self, module: str) -> bool:
         return module.endswith(tuple(self.modules_to_save))

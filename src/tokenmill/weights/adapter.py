@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.adapter import AdapterFiles, Base
-from tokenmill.config.adapter_names import PeftName, Role, bare, is_token_table, parse_name
+from tokenmill.config.adapter_names import PeftName, Role, bare, parse_name
 from tokenmill.config.adapter_settings import AdapterSettings, read_settings
 from tokenmill.errors import ModelError
 from tokenmill.weights.formats import map_tensors
@@ -194,8 +194,7 @@ def _change(source: str, module: str, parts: dict[Role, Tensor], settings: Adapt
 
 
 def _token_rows(source: str, module: str, rows: Tensor, settings: AdapterSettings) -> TokenRows:
-    lists = settings.token_indices
-    token_ids = next((lists[end] for end in lists if (module.endswith(end) if end else is_token_table(module))), [])
+    token_ids = settings.token_ids_of(module)
     if rows.ndim != 2 or len(rows) != len(token_ids):
         problem = f"has the shape {list(rows.shape)}, but trainable_token_indices lists {len(token_ids)} tokens for it"
         raise _fault(source, f"{module}.token_adapter.trainable_tokens_delta", problem)
