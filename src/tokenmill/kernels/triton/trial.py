@@ -1,14 +1,19 @@
 """Holds the Triton kernels against the reference at a model's own sizes, for cards that Triton has dropped."""
 
 from collections.abc import Iterator
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokenmill.config.model import ModelConfig
+from tokenmill.config.quantisation_scheme import Scheme, on_load_scheme
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, Draws, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, Factors, Norm
+from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.kernels.routing import RoutingLayout
 
 TOLERANCE = 0.03  # of a result's norm: well above 16-bit rounding, far below a miscompiled kernel
 CONTEXT = 150  # several tiles, and several parts for decode
@@ -46,6 +51,16 @@ def _results(kernels: Kernels, model: ModelConfig, block_size: int) -> Iterator[
     gated = kernels.pack(normal(64, size) * size**-0.5, gated=True)
     yield "the activation", kernels.linear(x, gated, activation=model.activation)
 
+    slots, layout = kernels.allocate_adapters(gated, [32, 32], 1, 16), RoutingLayout(len(x), 1)
+    kernels.fill_slot(slots, 0, [Factors(normal(4, size).cpu() * size**-0.5, normal(32, 4).cpu()), None])
+    layout.write(words := np.empty(layout.num_words, np.int32), np.array([0, -1, 0]))
+    adapters = Adapters(slots, layout.view(ints(*words)))
+    yield "adapters", kernels.linear(x, gated, activation=model.activation, adapters=adapters)
+    for scheme in _schemes(model):
+        matrix = kernels.pack(_random_matrix(scheme, size, generator), gated=True)
+        for tokens in (3, 200):  # on the codes, and unpacked
+            yield f"{scheme.code} weights", kernels.linear(normal(tokens, size), matrix, activation=model.activation)
+
     rotary = normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos() if model.rotary else None
     spec = AttentionSpec(model.num_heads, model.num_kv_heads, model.head_size, model.head_size**-0.5, rotary)
     cache = kernels.allocate_cache(spec, CONTEXT // block_size + 1, block_size)
@@ -58,3 +73,20 @@ def _results(kernels: Kernels, model: ModelConfig, block_size: int) -> Iterator[
     draws, drawn = Draws(temperature, top_p, min_p, ints(0, 0, 0, 20), *[ints(1, 2, 3, 4)] * 3), ints(0, 0, 0, 0)
     kernels.sample(3 * normal(4, model.vocab_size, dtype=torch.float32), draws, drawn)
     yield "the sampler", drawn
+
+
+def _schemes(model: ModelConfig) -> list[Scheme]:
+    stored = model.quantisation.schemes if model.quantisation else []
+    made = [on_load_scheme(model.quantise_to, is_head=each) for each in (False, True) if model.quantise_to]
+    return [scheme for scheme in dict.fromkeys([*stored, *made]) if scheme and scheme.code in BITS]
+
+
+def _random_matrix(scheme: Scheme, inputs: int, generator: torch.Generator) -> Quantised:
+    def integers(*shape: int) -> Tensor:  # the largest of 7 bits is NaN in FP8
+        return torch.randint(min(2**scheme.bits, 127), shape, generator=generator, dtype=torch.uint8, device="cpu")
+
+    group_size = scheme.group_size or inputs
+    shape = (64, -(-inputs // group_size))
+    scales = (integers(*shape) + 1) * 4.0**-scheme.bits * inputs**-0.5
+    zeros = None if scheme.symmetric else integers(*shape)
+    return Quantised(cast(Code, scheme.code), integers(64, inputs), scales.float(), group_size, zeros)

@@ -41,13 +41,14 @@ def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
     # FP8: the largest tile that still gives most multiprocessors a program. Scales by group double the sums.
     most_parts = 2 if matrix.inputs >= 8192 else 1
     has_groups = matrix.encoding is not None and matrix.encoding.scales is not None
-    for rows, tokens, warps, stages in (128, 256, 8, 4), (128, 128, 8, 5), (64, 64, 4, 5), (64, 32, 4, 6):
+    tiling = Tiling(64, 32, 1, 4, 6)
+    for rows, tokens, warps, stages in (64, 64, 4, 5), (128, 128, 8, 5), (128, 256, 8, 4):
         stages = min(stages, card.shared_bytes // ((rows + tokens + 8) * STEP.value))
         is_busy = rows == 64 or programs(rows, tokens) * most_parts >= 0.7 * card.multiprocessors
         if is_busy and len(x) > tokens // 2 and stages >= 3 and not (has_groups and tokens > 128):
-            break
-    has_room = programs(rows, tokens) * most_parts <= card.multiprocessors * (2 if rows == 64 else 1)
-    return Tiling(rows, tokens, most_parts if has_room else 1, warps, stages)
+            tiling = Tiling(rows, tokens, 1, warps, stages)
+    places = card.multiprocessors * (2 if tiling.rows == 64 else 1)
+    return tiling._replace(parts=most_parts) if programs(*tiling[:2]) * most_parts <= places else tiling
 
 
 @triton.jit

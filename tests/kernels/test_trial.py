@@ -1,0 +1,25 @@
+"""The check that a T4 makes on its first start."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tokenmill.config.engine import resolve
+from tokenmill.config.options import EngineArgs
+
+MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
+
+
+@pytest.mark.gpu
+def test_it_passes_right_kernels_and_names_a_wrong_one(kernels, monkeypatch):
+    if getattr(getattr(kernels, "card", None), "capability", None) != 75:
+        pytest.skip("only a T4 makes the check")
+    from tokenmill.kernels.triton.quantised import matmul
+    from tokenmill.kernels.triton.trial import first_wrong_operation
+
+    model = resolve(EngineArgs(str(MODELS / "llama3-8b-int4"), skip_tokenizer_init=True)).model
+    model = replace(model, quantise_to="int8")
+    assert first_wrong_operation(kernels, model, 32) is None
+    monkeypatch.setattr(matmul, "multiply", lambda *arguments: arguments[-1].zero_())
+    assert first_wrong_operation(kernels, model, 32) == "int4 weights"
