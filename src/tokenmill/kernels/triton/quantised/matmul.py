@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
     def programs(rows: int, tokens: int) -> int:
-        return triton.cdiv(matrix.outputs, rows) * triton.cdiv(len(x), tokens)
+        return -(-matrix.outputs // rows) * -(-len(x) // tokens)
 
     if x.dtype.itemsize > 1:
         on_tensor_cores = card.multiplies_on_tensor_cores(x.dtype)
