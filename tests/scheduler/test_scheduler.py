@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter, deque
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,16 +30,24 @@ def expected_output(job):
 
 
 class Device:
-    """A slot holds (salt, every token up to its own), as real keys depend on all of those."""
+    """A slot holds ((salt, adapter), every token up to its own), as real keys depend on all of those."""
 
     def __init__(self, limits):
         self.limits, self.slots, self.drawn = limits, {}, []
+        self.adapter_in, self.fills = {}, []
 
     def run(self, plan):
         limits = self.limits
         assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= limits.max_num_batched_tokens
         assert len({chunk.job.id for chunk in plan.chunks}) == len(plan.chunks) <= limits.max_num_seqs
         assert [chunk.decoding for chunk in plan.chunks] == sorted((c.decoding for c in plan.chunks), reverse=True)
+        assert plan.adapter_slots.keys() == {chunk.job.adapter for chunk in plan.chunks} - {None}
+        assert len(set(plan.adapter_slots.values())) == len(plan.adapter_slots)
+        for adapter, slot in plan.adapter_slots.items():
+            assert 0 <= slot < limits.num_adapter_slots
+            if self.adapter_in.get(slot) != adapter:
+                self.adapter_in[slot] = adapter
+                self.fills.append(adapter)
         written = set()
         for chunk in sorted(plan.chunks, key=lambda chunk: chunk.start):  # whoever fills a shared block starts earlier
             assert len(chunk.blocks) == -(-chunk.end // limits.block_size)
@@ -48,14 +57,14 @@ class Device:
                 so_far += (self.resolve(token_id),)
                 assert self.slot(chunk, position) not in written
                 written.add(self.slot(chunk, position))
-                self.slots[self.slot(chunk, position)] = (chunk.job.cache_salt, so_far)
+                self.slots[self.slot(chunk, position)] = ((chunk.job.cache_salt, chunk.job.adapter), so_far)
 
         drawn, prompt_scores = [], {}
         for chunk in plan.chunks:
             slots = [self.slot(chunk, position) for position in range(chunk.end)]
             token_ids = self.slots[slots[-1]][1]
             assert [self.slots[slot] for slot in slots] == [
-                (chunk.job.cache_salt, token_ids[: i + 1]) for i in range(chunk.end)
+                ((chunk.job.cache_salt, chunk.job.adapter), token_ids[: i + 1]) for i in range(chunk.end)
             ]
             assert list(token_ids[: len(chunk.job.prompt_token_ids)]) == chunk.job.prompt_token_ids[: chunk.end]
             assert not chunk.decoding or (len(chunk.token_ids) == 1 and written.isdisjoint(slots[:-1]))
@@ -104,6 +113,8 @@ class Loop:
         assert sorted([*pool._holders, *pool._blank, *pool._evictable]) == list(range(pool._num_touched))
         assert {block: key for key, block in pool._block_by_hash.items()} == pool._hash_by_block
         assert pool._hash_by_block.keys().isdisjoint(pool._blank)
+        running = [request.job.adapter for request in self.scheduler._running]
+        assert dict(self.scheduler._adapter_slots._holders) == dict(Counter(filter(None, running)))
 
     def run(self, *jobs):
         for job in jobs:
@@ -128,7 +139,9 @@ def scenarios(draw):
         block_size=block_size,
         prefix_caching=draw(st.integers(0, 4)) > 0,
         chunked_prefill=chunked,
+        num_adapter_slots=draw(st.integers(0, 2)),
     )
+    adapters = [None, b"a", b"b", b"c"] if limits.num_adapter_slots else [None]
     stem = draw(st.lists(st.integers(0, VOCAB_SIZE - 1), min_size=12, max_size=12))
     actions = []
     for job_id in range(draw(st.integers(1, 10))):
@@ -140,12 +153,14 @@ def scenarios(draw):
         )
         stops, salt = draw(st.sampled_from([(), (), (0,)])), draw(st.sampled_from([b"", b"", b"other"]))
         max_tokens, priority = draw(st.integers(1, 24 - len(prompt))), draw(st.integers(-1, 1))
-        actions.append(Job(job_id, prompt, max_tokens, sampling, frozenset(stops), priority, salt))
+        actions.append(
+            Job(job_id, prompt, max_tokens, sampling, frozenset(stops), priority, salt, draw(st.sampled_from(adapters)))
+        )
         actions += draw(st.lists(st.sampled_from(["step"] * 6 + ["reset", draw(st.integers(0, job_id))]), max_size=5))
     return limits, draw(st.integers(1, 3)), actions
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
 @given(scenarios())
 def test_every_job_ends_with_the_tokens_it_would_get_alone_and_no_block_leaks(scenario):
     limits, depth, actions = scenario
@@ -234,3 +249,60 @@ def test_the_next_step_is_planned_before_the_last_is_recorded():
     (chunk,) = scheduler.plan().chunks
     assert (chunk.decoding, chunk.start, list(chunk.token_ids)) == (True, 9, [-1])
     assert scheduler.plan() is None
+
+
+ONE_SLOT, TWO_SLOTS = (replace(ROOMY, num_adapter_slots=count) for count in (1, 2))
+
+
+def test_jobs_that_lack_a_slot_let_others_go_ahead():
+    loop = Loop(ONE_SLOT, depth=2)
+    loop.run(*(Job(job_id, [1], 4, adapter=each) for job_id, each in enumerate([b"a", b"b", b"a", None, b"b"])))
+    assert loop.finish_order() == [0, 2, 3, 1, 4]
+    assert loop.device.fills == [b"a", b"b"]
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([b"a", b"b", None]), min_size=1, max_size=5), st.integers(1, 3), st.integers(2, 6))
+def test_endless_jobs_for_the_adapters_in_the_slots_starve_no_other(pattern, depth, length):
+    loop = Loop(replace(TWO_SLOTS, max_num_seqs=16), depth)
+    for job_id, adapter in enumerate([b"a", b"b", b"c", b"d"]):
+        loop.scheduler.add(Job(job_id, [1], 6, adapter=adapter))
+    for job_id in range(4, 44):
+        loop.scheduler.add(Job(job_id, [1], length, adapter=pattern[job_id % len(pattern)]))
+        loop.step()
+    assert {2, 3} <= set(loop.finish_order())
+
+
+def test_a_lower_priority_does_not_prolong_the_wait_for_a_slot():
+    loop = Loop(ONE_SLOT)
+    loop.scheduler.add(Job(0, [1], 4, adapter=b"a"))
+    loop.step()
+    loop.run(Job(1, [1], 20, adapter=b"a"), Job(2, [1], 2, priority=-1, adapter=b"b"))
+    assert loop.finish_order() == [0, 2, 1]
+
+
+def test_a_slot_reopens_when_the_job_that_claimed_it_is_aborted():
+    loop = Loop(ONE_SLOT)
+    for job in Job(0, [1], 20, adapter=b"a"), Job(1, [1], 2, adapter=b"b"), Job(2, [1], 2, adapter=b"a"):
+        loop.scheduler.add(job)
+        loop.step()
+    loop.scheduler.abort(1)
+    loop.drain()
+    assert loop.finish_order() == [2, 0]
+
+
+def test_the_slot_that_was_used_least_recently_is_reused():
+    loop = Loop(TWO_SLOTS)
+    for job_id, adapter in enumerate([b"a", b"b", b"a", b"c", b"a", b"b"]):
+        loop.run(Job(job_id, [1], 1, adapter=adapter))
+    assert loop.device.fills == [b"a", b"b", b"c", b"b"]
+
+
+def test_a_plan_that_ran_without_its_adapter_leaves_nothing_in_the_cache():
+    loop = Loop(ONE_SLOT)
+    loop.scheduler.add(Job(0, PROMPT, 2, adapter=b"a"))
+    plan = loop.scheduler.plan()
+    assert [update.error for update in loop.scheduler.fail_adapter(b"a", "gone")] == ["gone"]
+    assert loop.scheduler.record(plan, loop.device.run(plan)) == []
+    loop.run(Job(1, PROMPT, 1, adapter=b"a"))
+    assert loop.num_cached(1) == 0

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tokenmill import link
 from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
@@ -154,7 +155,8 @@ class RemoteEngine:
         for stream, _, _ in self._jobs.values():
             stream.fail(EngineDeadError(str(self.failure)))
         self._jobs.clear()
-        for answer in (*self._resets, *self._loads):
+        answers: list[asyncio.Future[Any]] = [*self._resets, *self._loads]
+        for answer in answers:
             if not answer.done():
                 answer.set_exception(EngineDeadError(str(self.failure)))
         self._child.close()

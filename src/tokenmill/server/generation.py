@@ -100,7 +100,8 @@ def _check_sound(reply: Reply) -> None:
     if reply.failed:
         raise ApiError(
             500,
-            "The logits held NaN, or every token was banned. "
+            reply.error
+            or "The logits held NaN, or every token was banned. "
             "Loosen bad_words and allowed_token_ids, or serve with --dtype bfloat16 or float32.",
         )
 

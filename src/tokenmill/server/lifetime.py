@@ -24,6 +24,7 @@ from tokenmill.config.server_options import ServerArgs
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.logs import logger
 from tokenmill.server import listener
+from tokenmill.server.adapters import check_modules
 from tokenmill.server.app import connect, create_app
 from tokenmill.server.connection import Connection
 from tokenmill.server.service import Service
@@ -40,8 +41,11 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     with listener.claim(args) as claimed:
         app = create_app(args)
         config = _uvicorn_config(app, args)
+        check_modules(args.lora_modules, engine_args)
         with closing(app.state.reporting), closing(RemoteEngine(engine_args)) as engine:
             server = _Server(config, connect(app, engine, args))
+            if args.lora_modules:
+                asyncio.run(server.service.adapters.load_all(args.lora_modules))
             with listener.explaining(args):  # another server may have been waiting for the same port
                 claimed.listen(listener.BACKLOG)
             logger.info("Serving %s at %s.", server.service.model_names[0], listener.address_of(claimed, args))

@@ -7,3 +7,4 @@ MAX_PROMPTS = 2048
 MAX_CHOICES = 1024  # n
 MAX_STOP_STRINGS = 256  # each is sought in every new piece of text, on the event loop
 MAX_REQUEST_ID_CHARACTERS = 256
+MAX_ADAPTER_NAME_CHARACTERS = 256

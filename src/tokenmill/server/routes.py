@@ -14,7 +14,7 @@ from tokenmill.config.environment import switch
 from tokenmill.server import page
 from tokenmill.server.bodies import handle_body, json_response
 from tokenmill.server.generation import Generation, GenerationResponse
-from tokenmill.server.protocol import chat, completions, models, tokenize
+from tokenmill.server.protocol import adapters, chat, completions, models, tokenize
 from tokenmill.server.service import Service
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
@@ -100,7 +100,7 @@ def all_routes() -> list[Route]:
         Route("POST", "/tokenize", "Text to token ids", _answering(tokens, tokenize.tokenize), tokens, tokenize.Tokens),
         Route("POST", "/detokenize", "Token ids to text", _answering(text, tokenize.detokenize), text, tokenize.Text),
         Route(
-            *("GET", "/v1/models", "The served model's names"),
+            *("GET", "/v1/models", "The served model's names, and its adapters"),
             _stating(lambda service, _: models.model_list(service)),
             reply=models.ModelList,
         ),
@@ -122,6 +122,11 @@ def all_routes() -> list[Route]:
         Route("GET", "/metrics/", "The same as /metrics", _metrics, is_open=True),
         *(Route("GET", path, "The chat page", _page, is_open=True) for path in page.PATHS),
     ]
+    if switch("ALLOW_RUNTIME_LORA_UPDATING"):
+        routes += [
+            Route("POST", "/v1/load_lora_adapter", "Add an adapter", adapters.load, adapters.LoadAdapterRequest),
+            Route("POST", "/v1/unload_lora_adapter", "Remove one", adapters.unload, adapters.UnloadAdapterRequest),
+        ]
     if switch("SERVER_DEV_MODE"):
         routes.append(
             Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success)

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Sequence
 
+from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.intake import Request
 from tokenmill.api.remote import RemoteEngine, Stream
 from tokenmill.config.server_options import ServerArgs
+from tokenmill.server.adapters import ServedAdapters
 from tokenmill.server.errors import ApiError
 
 
@@ -14,6 +16,7 @@ class Service:
         self.engine = engine
         self.args = args
         self.model_names = args.served_model_name or [engine.config.args.model]  # replies carry the first
+        self.adapters = ServedAdapters(engine, self.model_names)
         self.created = int(time.time())
         self.num_generating = 0  # HTTP requests
         self.is_draining = False
@@ -22,10 +25,16 @@ class Service:
     def is_healthy(self) -> bool:
         return self.engine.failure is None and not self.is_draining
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            message = f"The model `{name}` does not exist. This server has `{self.model_names[0]}`."
+    def check_model(self, name: str | None) -> LoadedAdapter | None:
+        """Returns the adapter of that name, or None for the model itself."""
+        if not name or name in self.model_names:
+            return None
+        adapters = self.adapters.by_name
+        if name not in adapters:
+            others = ", and the adapters in /v1/models" if adapters else ""
+            message = f"The model `{name}` does not exist. This server has `{self.model_names[0]}`{others}."
             raise ApiError(404, message, parameter="model")
+        return adapters[name]
 
     def check_room(self, num_jobs: int = 1, num_tokens: int = 1) -> None:
         """With no arguments it is cheap enough to ask before a body is read."""

@@ -123,7 +123,7 @@ def _in_one_buffer(tensors: Mapping[str, Tensor], dtype: torch.dtype, device: to
     sizes, is_cuda = [tensor.numel() for tensor in tensors.values()], device.type == "cuda"
     with torch.cuda.device(device) if is_cuda else nullcontext():  # a new thread starts on card 0
         buffer = torch.empty(sum(sizes), dtype=dtype, device=_CPU, pin_memory=is_cuda)
-    places = zip(tensors.items(), buffer.split(sizes), strict=True)
+    places = zip(tensors.items(), buffer.split_with_sizes(sizes), strict=True)
     return {name: place.view(tensor.shape).copy_(tensor) for (name, tensor), place in places}
 
 

@@ -53,8 +53,10 @@ class AdapterStore:
 
     def keep(self, accepted: "Accepted", factors: AllFactors, scheduler: Scheduler) -> bytes:
         """Returns the digest by which jobs may now name the adapter."""
+        replaced = self._accepted.get(accepted.files.paths, accepted)
         self._accepted[accepted.files.paths] = accepted
-        self._insert(accepted.digest, factors, scheduler)
+        # Jobs for the version that it replaces may still be on their way from the front.
+        self._insert(accepted.digest, factors, scheduler, spared=replaced.digest)
         return accepted.digest
 
     def fill_slots(self, plan: Plan, scheduler: Scheduler) -> list[Update]:
@@ -81,13 +83,13 @@ class AdapterStore:
                 return factors
         return None
 
-    def _insert(self, digest: bytes, factors: AllFactors, scheduler: Scheduler) -> None:
+    def _insert(self, digest: bytes, factors: AllFactors, scheduler: Scheduler, spared: bytes | None = None) -> None:
         self._kept[digest] = factors
         self._kept.move_to_end(digest)
         if (excess := len(self._kept) - self._capacity) <= 0:
             return
         wanted, on_disk = scheduler.adapters_in_use(begun=False), {each.digest for each in self._accepted.values()}
-        staying = {digest} | scheduler.adapters_in_use(begun=True) | (wanted - on_disk)
+        staying = {digest, spared} | scheduler.adapters_in_use(begun=True) | (wanted - on_disk)
         idle_first = sorted((each for each in self._kept if each not in staying), key=wanted.__contains__)
         for each in idle_first[:excess]:
             del self._kept[each]

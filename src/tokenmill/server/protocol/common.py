@@ -157,8 +157,13 @@ def admit(
     salted = [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]
     requests = service.engine.intake.admit(salted, [params] * count, [body.priority or 0] * count, tokenization)
     trace_headers = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+    adapter = service.check_model(body.model)
     return [
-        replace(request, id=request_id if count == 1 else f"{request_id}-{index}", trace_headers=trace_headers)
+        replace(
+            request.using(adapter),
+            id=request_id if count == 1 else f"{request_id}-{index}",
+            trace_headers=trace_headers,
+        )
         for index, request in enumerate(requests)
     ]
 
@@ -178,7 +183,8 @@ class Envelope:
     """What stands around the choices of every reply and chunk: the id, the time, the model and the usage."""
 
     def __init__(self, service: Service, body: GenerationFields, request_id: str, requests: Sequence[Request]) -> None:
-        self.fields = (request_id, int(time.time()), service.model_names[0])
+        adapter = requests[0].lora_request
+        self.fields = (request_id, int(time.time()), adapter.lora_name if adapter else service.model_names[0])
         options, forced = body.stream_options or StreamOptions(), service.args.enable_force_include_usage
         self.ends_with_usage = bool(options.include_usage or forced)
         self._continuous = forced or (options.include_usage and options.continuous_usage_stats)

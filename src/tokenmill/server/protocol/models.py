@@ -30,7 +30,7 @@ class ModelCard(Struct):
     root: str
     max_model_len: int
     permission: list[Permission]
-    parent: None = None
+    parent: str | None = None  # of an adapter
     object: Literal["model"] = "model"
     owned_by: str = "vllm"  # gateways and front ends tell by this which dialect a server speaks
 
@@ -41,10 +41,13 @@ class ModelList(Struct):
 
 
 def model_card(service: Service, name: str) -> ModelCard:
-    service.check_model(name)
+    adapter = service.check_model(name)
     engine, permission = service.engine, Permission(f"modelperm-{service.created}", service.created)
-    return ModelCard(name, service.created, engine.config.args.model, engine.max_model_len, [permission])
+    root, parent = engine.config.args.model, None
+    if adapter is not None:
+        root, parent = adapter.request.lora_path, adapter.request.base_model_name or service.model_names[0]
+    return ModelCard(name, service.created, root, engine.max_model_len, [permission], parent)
 
 
 def model_list(service: Service) -> ModelList:
-    return ModelList([model_card(service, name) for name in service.model_names])
+    return ModelList([model_card(service, name) for name in (*service.model_names, *service.adapters.by_name)])

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from tokenmill.api.remote import RemoteEngine
+from tokenmill.server.reporting.adapters import AdapterMetrics
 from tokenmill.server.reporting.histogram import Histogram
 from tokenmill.server.reporting.tally import Tally
 from tokenmill.server.reporting.throughput import Throughput
@@ -33,6 +34,8 @@ class Metrics(Collector):
         self._cache_settings = _cache_settings(engine)
         self._registry = CollectorRegistry()
         self._registry.register(self)
+        if engine.config.args.enable_lora:
+            self._registry.register(AdapterMetrics(engine))
         self._registry.register(REGISTRY)  # this process's memory and files, and whatever --middleware declares
 
     def exposition(self, accept: str) -> tuple[bytes, str]:
