@@ -69,12 +69,16 @@ def serve(package, options):
         prompts = [{"prompt_token_ids": request["prompt_token_ids"]} for request in requests]
         lengths = [request["max_tokens"] for request in requests]
         params = [engine.SamplingParams(temperature=0, ignore_eos=True, max_tokens=length) for length in lengths]
+        lora = {}
+        if any("adapter" in request for request in requests):  # each is the arguments of a LoRARequest
+            make = import_module(f"{package}.lora.request").LoRARequest
+            lora["lora_request"] = [make(*request["adapter"]) for request in requests]
         if not llm.reset_prefix_cache():
             time.sleep(0.5)  # vLLM frees the last requests' blocks a step late
             if not llm.reset_prefix_cache():
                 raise RuntimeError("the prefix cache could not be emptied")
         began = time.perf_counter()
-        outputs = llm.generate(prompts, params, use_tqdm=False)
+        outputs = llm.generate(prompts, params, use_tqdm=False, **lora)
         seconds = time.perf_counter() - began
         if [len(output.outputs[0].token_ids) for output in outputs] != lengths:
             raise RuntimeError("the engine did not generate the requested number of tokens")
