@@ -4,16 +4,22 @@ import copy
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from tests.adapters import trained_model, write_adapter
 from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.config.folders import refused
 from tests.core.oracle import errors_against, load_oracle, random_prompts
 from tokenmill import SamplingParams
+from tokenmill.config.engine import resolve
+from tokenmill.config.options import EngineArgs
+from tokenmill.weights.checkpoint import open_checkpoint
+from tokenmill.weights.quantised.stacking import dense
 
 BASES = {
     "llama": ("llama", {}),
@@ -60,11 +66,12 @@ def bases(tmp_path_factory):
     return base
 
 
-def assert_matches(llm, oracle):
-    prompt = [*random_prompts([20])[0]["prompt_token_ids"], 5, 7, oracle.config.vocab_size - 1]
+def assert_matches(llm, oracle, tolerance=1e-3):
+    vocab_size = oracle.config.vocab_size
+    prompt = [*random_prompts([20], vocab_size)[0]["prompt_token_ids"], 5, 7, vocab_size - 1]
     params = SamplingParams(max_tokens=3, ignore_eos=True, seed=0, logprobs=20, prompt_logprobs=20)
     outputs = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-    assert errors_against(oracle, outputs).max() < 1e-3
+    assert errors_against(oracle, outputs).max() < tolerance
 
 
 def rewrite(path, edit):
@@ -80,6 +87,29 @@ def test_an_adapter_matches_peft(make_llm, bases, tmp_path, log_lines, case):
     (line,) = (line for line in log_lines if "adapter" in line.replace(str(tmp_path), ""))
     assert line.startswith(f"Merged the adapter {tmp_path} (") and line.endswith(f"into {bases(base)}.")
     assert not any("ties lm_head" in line for line in log_lines)
+
+
+def dequantised_copy(base, folder):
+    config = transformers.AutoConfig.from_pretrained(base)
+    del config.quantization_config
+    model = transformers.AutoModelForCausalLM.from_config(config).float().requires_grad_(False)
+    with open_checkpoint(resolve(EngineArgs(base, skip_tokenizer_init=True)), torch.device("cpu")) as checkpoint:
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj.weight"):
+                parameter.copy_(dense(checkpoint.read_matrix(name.removesuffix(".weight"), *parameter.shape)))
+            else:
+                parameter.copy_(checkpoint.read(name, parameter.shape))
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("awq", "unmerged to"), ("nf4-nested", "Merged the adapter")])
+def test_a_quantised_base_takes_an_adapter(make_llm, tmp_path, log_lines, name, outcome):
+    base = Path(__file__).parent.parent / "weights/fixtures" / name
+    settings = {"use_dora": True, "target_modules": ["v_proj", "up_proj", "lm_head"], "modules_to_save": ["norm"]}
+    oracle = write_adapter(dequantised_copy(base, tmp_path / "plain"), tmp_path / "adapter", **settings)
+    assert_matches(make_llm(tmp_path / "adapter", base_model=base), oracle, tolerance=0.02)
+    assert sum(outcome in line for line in log_lines) == 1
 
 
 def test_a_base_saved_without_its_head_takes_the_adapter(make_llm, bases, tmp_path):

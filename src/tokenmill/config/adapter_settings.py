@@ -69,7 +69,7 @@ def read_settings(path: Path, source: str) -> AdapterSettings:
     entries = Entries(
         read_json(path),
         origin=f"the adapter_config.json of {source!r}",
-        remedy="correct the entry if it is a mistake, or merge the adapter with PEFT and load the result",
+        remedy="if the entry is a mistake, correct or remove it; if not, merge the adapter with PEFT",
     )
     _refuse_other_methods(entries)
     settings = AdapterSettings(

@@ -23,8 +23,8 @@ def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False)
             stored_names[name.plain] = stored_name
         elif not has_adapter:
             raise ModelError(
-                f"The weights of {source!r} hold an unmerged adapter ({stored_name!r}), whose scale they do not "
-                "record; put its adapter_config.json beside them, or save the model after merge_and_unload()."
+                f"The weights of {source!r} hold an unmerged adapter ({stored_name!r}); to apply it, pass them as the "
+                "model with its adapter_config.json beside them, or else save them after merge_and_unload()."
             )
     return _UnwrappedCheckpoint(checkpoint, stored_names)
 
