@@ -26,6 +26,8 @@ SAMPLES = {
     "--gpu-memory-utilization": "0.5",
     "--load-format": "dummy",
     "--log-level": "info",
+    "--lora-dtype": "half",
+    "--lora-modules": "a=b",
     "--scheduling-policy": "priority",
     "--ssl-cert-reqs": "2",
     "--uvicorn-log-level": "debug",
