@@ -1,6 +1,7 @@
 """Adapters chosen by each request, against PEFT."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from tests.adapters import write_adapter
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.core.oracle import all_tokens, errors_against, load_oracle, oracle_logits, random_prompts
+from tests.core.test_adapter_as_model import dequantised_copy
 from tokenmill import SamplingParams
-from tokenmill.errors import ModelError
+from tokenmill.errors import ModelError, ValidationError
 from tokenmill.lora.request import LoRARequest
 
 SCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3, prompt_logprobs=2)
@@ -30,6 +32,15 @@ class Tuned:
     def __init__(self, base, folder=None, **settings):
         self.oracle = load_oracle(base) if folder is None else write_adapter(base, folder, **settings)
         self.request = folder and LoRARequest(folder.name, 1, str(folder))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, the oracle's small products spend their time waiting for each other's threads."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +131,24 @@ def test_adapters_apply_to_a_quantised_base(make_llm, tiny_llama, tuned):
     outputs = generate(llm, choices, prompts=random_prompts([40]) * 4)
     rounding, *errors = (errors_against(each.oracle, [out]).mean() for each, out in zip(choices, outputs, strict=True))
     assert rounding > 1e-4 and max(errors) < 2.5 * rounding
+
+
+def test_a_quantised_checkpoint_takes_dora_from_requests_or_as_the_model_but_not_both(make_llm, tmp_path):
+    base = Path(__file__).parent.parent / "weights/fixtures/gptqmodel-v2-ordered"
+    plain = dequantised_copy(base, tmp_path / "plain")
+    choices = [Tuned(plain, tmp_path / "dora", use_dora=True), Tuned(plain)]
+    prompts = random_prompts([9, 20], vocab_size=choices[1].oracle.config.vocab_size)
+    assert_match(choices, generate(make_llm(base, enable_lora=True), choices, prompts=prompts), tolerance=0.02)
+    with pytest.raises(ValidationError, match="enable_lora cannot add"):
+        make_llm(tmp_path / "dora", base_model=base, enable_lora=True)
+
+
+def test_dora_is_refused_once_the_bases_files_have_changed(make_llm, tiny_llama, tuned, tmp_path):
+    llm = make_llm(shutil.copytree(tiny_llama, tmp_path / "base"), enable_lora=True)
+    (tmp_path / "base/model.safetensors").unlink()
+    assert_match([tuned["plain"]], generate(llm, [tuned["plain"]]))
+    with pytest.raises(ModelError, match="have changed since they were loaded"):
+        generate(llm, [tuned["dora"]])
 
 
 def test_requests_add_to_an_adapter_that_is_the_model(make_llm, tiny_llama, tmp_path):

@@ -62,7 +62,7 @@ class Engine:
         """Drops every job and cached block, after a failure.
 
         An interrupt can land between any two lines, and a failed step has published blocks that it never filled.
-        The runner keeps nothing from one plan to the next, so a new scheduler is all that it takes.
+        The runner keeps nothing that a plan relies on unchecked, so a new scheduler is all that it takes.
         """
         self._in_flight.clear()
         self.scheduler = Scheduler(self.scheduler.limits)
