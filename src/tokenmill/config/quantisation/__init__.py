@@ -32,7 +32,8 @@ _SPELLINGS = {
     "sparseml": "compressed-tensors",
     "modelopt_fp4": "modelopt",
 }
-_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_GPTQ_FILE = "quantize_config.json"
+_FILES = {_GPTQ_FILE: "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _TITLES = {"awq": "AWQ", "gptq": "GPTQ", "modelopt": "ModelOpt", "fbgemm_fp8": "FBGEMM", "fp8": ""}
 _REMEDY = 'use another quantisation of the model, or its 16-bit checkpoint with quantization="int4", "int8" or "fp8"'
 
@@ -67,12 +68,19 @@ def _detect(config: Entries, files: ModelFiles) -> Quantisation | None:
     for key in ("quantization_config", "compression_config"):
         if values := config.get(key):
             settings = section(Entries({}, f"the {key} of {files.source!r}", _REMEDY), key, values)
+            if settings.get("quant_method") == "gptq" and _GPTQ_FILE in files.names:
+                # A copy in config.json may lack the format's version, which no tensor would give away.
+                settings.values = _file_settings(files, _GPTQ_FILE).values | values
             return _read(settings, _implied_method(settings))
     for name, method in _FILES.items():
         if name in files.names:
-            (path,) = files.fetch([name])
-            return _read(Entries(read_json(path), f"the {name} of {files.source!r}", _REMEDY), method)
+            return _read(_file_settings(files, name), method)
     return None
+
+
+def _file_settings(files: ModelFiles, name: str) -> Entries:
+    (path,) = files.fetch([name])
+    return Entries(read_json(path), f"the {name} of {files.source!r}", _REMEDY)
 
 
 def _implied_method(settings: Entries) -> str | None:

@@ -25,7 +25,7 @@ def rules(settings: Entries) -> list[Rule]:
     sparsity = section(settings, "sparsity_config", settings.get("sparsity_config", default={}))
     if (stored_as := sparsity.get("format", default="dense")) != "dense":  # dense holds its zeros like any weight
         raise settings.error(f"a sparsity_config with format={stored_as!r} is not supported")
-    schemes = {}
+    schemes: dict[str, Scheme] = {}
     for group in sections(settings, "config_groups").values():
         if group.get("weights") is not None:
             schemes |= dict.fromkeys(names(group, "targets"), _scheme(group, settings))

@@ -31,6 +31,8 @@ def respelt(settings: Entries, spellings: Mapping[str, str]) -> Entries:
 
 def one_of(settings: Entries, key: str, default: str | None, *allowed: str) -> str:
     value = settings.get(key, default=default)
+    if value is None:
+        raise settings.error(f"{key} is missing, so the quantised weights cannot be read")
     if str(value).lower() not in allowed:
         raise settings.error(f"{key}={reprlib.repr(value)} is not supported (only {', '.join(allowed)})")
     return str(value).lower()
