@@ -1,5 +1,7 @@
 """Engines on each device that this machine has."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
@@ -25,3 +27,16 @@ def make_llm(device):
         return LLM(str(folder), **defaults | {"max_num_seqs": 16} | options)
 
     return make
+
+
+@pytest.fixture
+def pose_as(monkeypatch, tmp_path):
+    from tokenmill.kernels.triton.card import Card
+
+    def pose(**fields):
+        card = replace(Card.of(torch.device("cuda")), **fields)
+        monkeypatch.setattr(Card, "of", lambda _: card)
+        monkeypatch.setattr("tokenmill.kernels.choice._has_bfloat16", lambda _: card.capability >= 80)
+
+    monkeypatch.setenv("TOKENMILL_CACHE_ROOT", str(tmp_path))
+    return pose

@@ -91,7 +91,7 @@ def test_an_adapter_matches_peft(make_llm, bases, tmp_path, log_lines, case):
 
 def dequantised_copy(base, folder):
     config = transformers.AutoConfig.from_pretrained(base)
-    del config.quantization_config
+    vars(config).pop("quantization_config", None)  # some formats keep it in a file of its own
     model = transformers.AutoModelForCausalLM.from_config(config).float().requires_grad_(False)
     with open_checkpoint(resolve(EngineArgs(base, skip_tokenizer_init=True)), torch.device("cpu")) as checkpoint:
         for name, parameter in model.named_parameters():

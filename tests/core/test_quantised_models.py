@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints import FAMILIES, tiny_checkpoint
 from tests.config.folders import refused
 from tests.core.oracle import all_tokens, load_oracle, oracle_logits, random_prompts, reported_and_expected
+from tests.kernels.cards import OLDER_CARDS
 from tests.weights.quantised_checkpoints import FIXTURES, NAMES, matrices_of
-from tokenmill import AsyncEngineArgs, SamplingParams
+from tokenmill import LLM, AsyncEngineArgs, SamplingParams
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.quantisation_scheme import on_load_scheme
@@ -69,6 +70,15 @@ def test_stored_formats_err_at_most_twice_as_much_as_bfloat16(make_llm, device, 
     folder = FIXTURES / name
     llm = make_llm(folder, dtype="bfloat16" if name.startswith("ct-") else "auto", **SMALL)
     check_accuracy(llm, device, plain_parts_of(folder), matrices_of(folder))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("card", "path"), [("l4", "with CUDA and Triton"), ("t4", "with Triton kernels")])
+def test_awq_in_float16_on_the_kernels_of_older_cards(pose_as, log_lines, card, path):
+    pose_as(**OLDER_CARDS[card])
+    llm = LLM(FIXTURES / "awq", skip_tokenizer_init=True, max_num_seqs=16, **SMALL)
+    assert path in log_lines[0] and "float16, AWQ int4" in log_lines[1]
+    check_accuracy(llm, "cuda", plain_parts_of(FIXTURES / "awq"), matrices_of(FIXTURES / "awq"))
 
 
 def test_fp8_in_blocks_of_128(make_llm, device, tmp_path):

@@ -1,7 +1,6 @@
 """Sizing, the choice of device and kernels, and checkpoints that are not what their config says."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -98,19 +97,6 @@ def test_without_tuned_kernels_the_reference_serves_and_says_so(make_llm, tiny_l
         monkeypatch.setattr("tokenmill.kernels.cpu.library.runnable_variants", list)
     assert largest_error(make_llm(tiny_llama, async_scheduling=True), load_oracle(tiny_llama)) < 1e-3
     assert "slower" in log_lines[0] and "C compiler" in log_lines[0] and "reference kernels" in log_lines[1]
-
-
-@pytest.fixture
-def pose_as(monkeypatch, tmp_path):
-    from tokenmill.kernels.triton.card import Card
-
-    def pose(**fields):
-        card = replace(Card.of(torch.device("cuda")), **fields)
-        monkeypatch.setattr(Card, "of", lambda _: card)
-        monkeypatch.setattr("tokenmill.kernels.choice._has_bfloat16", lambda _: card.capability >= 80)
-
-    monkeypatch.setenv("TOKENMILL_CACHE_ROOT", str(tmp_path))
-    return pose
 
 
 @pytest.mark.gpu

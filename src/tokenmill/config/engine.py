@@ -81,6 +81,8 @@ def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
 
 
 def _check_max_model_len(length: int | None, model: ModelConfig) -> None:
+    if length == 1:
+        raise ValidationError("max_model_len=1 cannot hold a prompt and a reply; raise it.", parameter="max_model_len")
     if length is None or length <= model.context_length:
         return
     problem = f"max_model_len={length} is beyond the model's context of {model.context_length} tokens"

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core import loading, sizing
 from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.errors import CapacityError
@@ -49,10 +50,8 @@ def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runne
     model, adapters = loading.load(config, kernels, rotary)
     if adapters is not None:
         wanted = replace(wanted, num_adapter_slots=config.args.max_loras if config.args.enable_lora else 1)
-    dtype_name = str(kernels.dtype).removeprefix("torch.")
-    logger.info(
-        "Loaded %s (%s, %s) in %.1f s.", config.args.model, shape.family, dtype_name, time.perf_counter() - began
-    )
+    traits = filter(None, [shape.family, str(kernels.dtype).removeprefix("torch."), describe_quantisation(shape)])
+    logger.info("Loaded %s (%s) in %.1f s.", config.args.model, ", ".join(traits), time.perf_counter() - began)
 
     limits = sizing.fit_cache(config, wanted, model.attention_specs, kernels, budget)
     return Runner(model, shape, kernels, limits, record=not config.args.enforce_eager), limits, adapters

@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 
 from tokenmill.cli.load.flags import OWN_LENGTH
 from tokenmill.config.files import locate
+from tokenmill.config.tokenizer_folder import fetch_tokenizer, vocabulary_files
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 from tokenmill.text.chat import ChatOptions, model_templates, render_chat
 from tokenmill.text.tokenizer import Tokenizer
 
 ORDINARY_TOKEN_IDS = range(100, 30000)  # in any common vocabulary
-_TOKENIZER_FILE = re.compile(
-    r"(config|tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|chat_template\.(jinja|json)"
-)
 _WORD = re.compile(rb" [A-Za-z]+")
 # vLLM's rule for which conversations count, so that both tools measure the same mix of lengths.
 _SHAREGPT_MIN_TOKENS, _SHAREGPT_MAX_PROMPT_TOKENS, _SHAREGPT_MAX_TOKENS = 4, 1024, 2048
@@ -153,10 +151,9 @@ def _read_records(path: str) -> list[tuple[str, Any]]:
 def _load_tokenizer(name: str) -> Tokenizer:
     try:
         files = locate(name, revision=None, download_dir=None, token=None)
-        if files.names.isdisjoint(("tokenizer.json", "vocab.json")):
+        if not vocabulary_files(files):
             raise ModelError(f"{name!r} has no tokenizer.json.")
-        files.fetch(sorted(filter(_TOKENIZER_FILE.fullmatch, files.names)))
-        return Tokenizer(files.folder)
+        return Tokenizer(fetch_tokenizer(files, files))
     except ModelError as error:
         raise ModelError(
             f"No tokenizer for the prompts: {error} Name one with --tokenizer, "
