@@ -60,6 +60,8 @@ def test_a_length_beyond_the_context_needs_rotary_positions_and_consent(tmp_path
     llama = write_model(tmp_path / "llama")
     gpt2 = write_model(tmp_path / "gpt2", model_type="gpt2", architectures=None)
     assert resolve(EngineArgs(llama, max_model_len=128)).args.max_model_len == 128
+    with refused("a prompt and a reply"):
+        resolve(EngineArgs(llama, max_model_len=1))
     with refused("max_model_len=129.*128.*ALLOW_LONG"):
         resolve(EngineArgs(llama, max_model_len=129))
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")

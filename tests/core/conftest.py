@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.checkpoints import tiny_checkpoint
 from tokenmill import LLM
