@@ -4,7 +4,8 @@ They are MessagePack, each after its length. Only token ids cross: text stays in
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -14,10 +15,11 @@ from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.generation import GenerationConfig
 from tokenmill.config.model import ModelConfig
-from tokenmill.plan import Job, Limits, Load, Update
+from tokenmill.plan import Job, Limits, Load, LogitEdits, Update
 
 READ_BYTES = 1 << 18
 _LENGTH = struct.Struct("<Q")
+_Value = TypeVar("_Value")
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -35,7 +37,35 @@ class Start(_Message):
 
 
 class Add(_Message):
-    jobs: list[Job]
+    """What jobs share crosses once. A copy of a long list for each choice could exhaust the engine's memory."""
+
+    prompts: list[list[int]]
+    edits: list[LogitEdits | None]
+    stops: list[frozenset[int]]
+    bare_jobs: list[tuple[Job, int, int, int]]  # each with its places in those three
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job]) -> "Add":
+        prompts, prompt_places = _distinct([job.prompt_token_ids for job in jobs])
+        edits, edit_places = _distinct([job.sampling.edits for job in jobs])
+        stops, stop_places = _distinct([job.stop_token_ids for job in jobs])
+        bare = [_filled(job, [], None, frozenset()) for job in jobs]
+        return cls(prompts, edits, stops, list(zip(bare, prompt_places, edit_places, stop_places, strict=True)))
+
+    def jobs(self) -> Iterator[Job]:
+        for job, prompt, edits, stops in self.bare_jobs:
+            yield _filled(job, self.prompts[prompt], self.edits[edits], self.stops[stops])
+
+
+def _distinct(values: list[_Value]) -> tuple[list[_Value], list[int]]:
+    """The distinct objects, and each value's place among them."""
+    by_identity = {id(value): value for value in values}
+    places = {identity: place for place, identity in enumerate(by_identity)}
+    return list(by_identity.values()), [places[id(value)] for value in values]
+
+
+def _filled(job: Job, prompt: list[int], edits: LogitEdits | None, stops: frozenset[int]) -> Job:
+    return replace(job, prompt_token_ids=prompt, sampling=replace(job.sampling, edits=edits), stop_token_ids=stops)
 
 
 class Abort(_Message):

@@ -118,7 +118,7 @@ class RemoteEngine:
             for job in reply.request.jobs:
                 self._jobs[job.id] = stream, reply, JobProgress(reply.request, job, reply.choices[job.id])
                 self.num_prompt_tokens += len(job.prompt_token_ids)
-        self._child.send(link.Add([job for request in requests for job in request.jobs]))
+        self._child.send(link.Add.of([job for request in requests for job in request.jobs]))
         return stream
 
     def abort(self, stream: Stream) -> None:

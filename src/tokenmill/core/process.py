@@ -53,7 +53,7 @@ def serve(engine: "Engine", front: Front) -> None:
     while True:
         for command in front.commands(wait=not (engine.has_work or loads.has_work)):
             if isinstance(command, link.Add):
-                for job in command.jobs:
+                for job in command.jobs():
                     engine.add(job)
             elif isinstance(command, link.Abort):
                 for job_id in command.job_ids:
