@@ -65,6 +65,24 @@ def test_a_huge_prompt_stalls_nobody_else(server):
     assert huge.result().status == 200 and num_served_meanwhile >= 5
 
 
+def test_a_stream_of_prompt_scores_stalls_nobody_else(server):
+    body = {"prompt": [69] * 250, "n": 128, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": True}
+    finished = server.metric("vllm:request_success_total") + 128
+    with server.open(PATH, body) as stream, ThreadPoolExecutor(1) as pool:
+        first_line = pool.submit(stream.readline)
+        eventually(lambda: server.metric("vllm:request_success_total") >= finished)
+        num_served_meanwhile = 0
+        while not first_line.done():
+            num_served_meanwhile += server.ask("/health").status == 200
+        assert num_served_meanwhile >= 2 and stream.read().count(b"data: {") == 127
+
+
+@pytest.mark.parametrize("fields", [{"echo": True, "logprobs": 20}, {"prompt_logprobs": 20}])
+def test_prompt_scores_have_a_limit(server, fields):
+    error = server.ask(PATH, {"prompt": [[69] * 250] * 2, "n": 1024} | fields).json()["error"]
+    assert (error["code"], error["param"]) == (400, list(fields)[-1])
+
+
 def test_a_full_queue_answers_429_and_health_still_answers(start_server):
     server = start_server(*LONG_CONTEXT, "--max-num-seqs", 1, "--max-num-queued-reqs", 3, "--max-num-queued-tokens", 50)
     assert server.ask(PATH, QUICK | {"n": 4}).status == 400  # waiting would never help

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from starlette.responses import Response
@@ -80,20 +81,25 @@ class GenerationResponse(Response):
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         writer, index_of = self._generation.writer, {reply: index for index, reply in enumerate(stream.replies)}
+        size = _BYTES_PER_SCORE * sum(map(_count_prompt_scores, stream.replies))  # any chunk may bring them
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for replies in stream:
-                frames = bytearray()
+                deltas = []
                 for reply in replies:
                     _check_sound(reply)
-                    for event in writer.events(index_of[reply], reply.take(delta=True)):
-                        frames += _FRAME % encode(event)
-                await send({"type": "http.response.body", "body": bytes(frames), "more_body": True})
+                    deltas.append((index_of[reply], reply.take(delta=True)))
+                frames = await compute(size, partial(_frames, writer, deltas))
+                await send({"type": "http.response.body", "body": frames, "more_body": True})
             last_events = writer.last_events()
         except (ApiError, EngineDeadError) as error:  # the status has gone out, so the error is a frame
             last_events = [describe(error)]
         last_frames = [_FRAME % data for data in (*map(encode, last_events), b"[DONE]")]
         await send({"type": "http.response.body", "body": b"".join(last_frames)})
+
+
+def _frames(writer: Writer, deltas: list[tuple[int, RequestOutput]]) -> bytes:
+    return b"".join([_FRAME % encode(event) for index, delta in deltas for event in writer.events(index, delta)])
 
 
 def _check_sound(reply: Reply) -> None:
@@ -107,7 +113,10 @@ def _check_sound(reply: Reply) -> None:
 
 
 def _count_scores(reply: Reply) -> int:
-    request, params = reply.request, reply.request.params
     generated = sum(len(choice.token_ids) for choice in reply.choices.values())
-    prompt = len(request.jobs) * len(request.jobs[0].prompt_token_ids)
-    return generated * (params.logprobs is not None) + prompt * (params.prompt_logprobs is not None)
+    return generated * (reply.request.params.logprobs is not None) + _count_prompt_scores(reply)
+
+
+def _count_prompt_scores(reply: Reply) -> int:
+    request = reply.request
+    return 0 if request.params.prompt_logprobs is None else len(request.jobs) * len(request.jobs[0].prompt_token_ids)

@@ -5,6 +5,7 @@ MAX_HEADER_BYTES = 256 * 2**10
 MAX_NESTING = 64
 MAX_PROMPTS = 2048
 MAX_CHOICES = 1024  # n
+MAX_PROMPT_SCORES = 2**23  # of several sequences together; each takes over 100 bytes until the reply is sent
 MAX_STOP_STRINGS = 256  # each is sought in every new piece of text, on the event loop
 MAX_REQUEST_ID_CHARACTERS = 256
 MAX_ADAPTER_NAME_CHARACTERS = 256

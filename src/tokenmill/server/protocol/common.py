@@ -156,6 +156,7 @@ def admit(
     tokenization = Tokenization(add_special_tokens if body.add_special_tokens is None else body.add_special_tokens)
     salted = [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]
     requests = service.engine.intake.admit(salted, [params] * count, [body.priority or 0] * count, tokenization)
+    _check_prompt_scores(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
     trace_headers = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
     adapter = service.check_model(body.model)
     return [
@@ -166,6 +167,19 @@ def admit(
         )
         for index, request in enumerate(requests)
     ]
+
+
+def _check_prompt_scores(requests: Sequence[Request], field: str) -> None:
+    """One sequence is never refused: it cannot be split, and the context and --max-logprobs bound it."""
+    jobs = [job for request in requests for job in request.jobs]
+    if len(jobs) == 1 or (num_likeliest := jobs[0].sampling.prompt_logprobs) is None:
+        return
+    if (asked := sum(len(job.prompt_token_ids) for job in jobs) * (num_likeliest + 1)) > limits.MAX_PROMPT_SCORES:
+        raise ValidationError(
+            f"The reply would hold {asked} logprobs of prompt tokens, and the limit is {limits.MAX_PROMPT_SCORES}. "
+            f"Lower {field} or n, or send fewer prompts.",
+            parameter=field,
+        )
 
 
 class PromptTokensDetails(Struct):

@@ -79,6 +79,7 @@ def prepare(service: Service, headers: Mapping[str, str], body: CompletionReques
 @dataclass
 class _Prompt:
     request: Request
+    echoed: str
     logprobs: PromptLogprobs | None = None  # they come once, and every choice needs them
 
 
@@ -92,8 +93,8 @@ class _Writer:
         self._envelope = envelope
         self._tokenizer = service.engine.tokenizer
         self._as_ids = common.labels_are_ids(service, body)
-        self._prompts = [_Prompt(request) for request in requests]
         self._params = requests[0].params
+        self._prompts = [_Prompt(request, self._prompt_text(request) if body.echo else "") for request in requests]
         self._begun: set[int] = set()  # indices of choices
         self._scorers: dict[int, Scorer] = {}
 
@@ -133,8 +134,7 @@ class _Writer:
 
     def _begin(self, choice: CompletionChoice, prompt: _Prompt) -> None:
         """Puts in what concerns the prompt."""
-        body, token_ids = self._body, prompt.request.jobs[0].prompt_token_ids
-        echoed = self._prompt_text(prompt.request) if body.echo else ""
+        body, token_ids, echoed = self._body, prompt.request.jobs[0].prompt_token_ids, prompt.echoed
         choice.text = echoed + choice.text
         choice.prompt_token_ids = token_ids if body.return_token_ids else None
         if body.prompt_logprobs is not None:
