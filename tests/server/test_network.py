@@ -31,6 +31,8 @@ def test_the_key_guards_all_but_the_listed_routes(guarded):
         ("GET", "/openapi.json"),
         ("POST", "/reset_prefix_cache"),
         ("GET", "/nothing"),
+        ("GET", "/metrics/"),
+        ("GET", "/v1/models/"),
         ("GET", "/health/../load"),
     ]
     for method, path in [*((route.method, route.path) for route in all_routes()), *others]:

@@ -34,6 +34,11 @@ def test_probes(server):
     assert server.ask("/load").json() == {"server_load": 0}
 
 
+def test_a_trailing_slash_changes_nothing(server):
+    assert server.ask("/v1/models/").json() == server.ask("/v1/models").json()
+    assert (server.ask("/health/").status, server.ask("/v1/completions/", {"prompt": "a"}).status) == (200, 200)
+
+
 def test_other_paths_and_methods_get_the_error_shape(server):
     assert server.ask("/v1/nothing").json()["error"]["code"] == 404
     assert server.ask("/v1/completions").json()["error"]["code"] == 405

@@ -31,10 +31,10 @@ def create_app(args: ServerArgs) -> Starlette:
         routes.append(Route("GET", "/openapi.json", "This description", description))
     app = Starlette(
         routes=[_bound(route) for route in routes],
-        middleware=_middleware(args, {route.path for route in routes if route.is_open}),
+        middleware=_middleware(args, routes),
         exception_handlers=dict.fromkeys((ApiError, TokenmillError, HTTPException, Exception), _on_error),
     )
-    app.router.redirect_slashes = False  # a redirect is built from the Host header, and loses a proxy's prefix
+    app.router.redirect_slashes = False  # see TrailingSlash
     app.state.reporting = Reporting(args)
     return app
 
@@ -56,11 +56,13 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-def _middleware(args: ServerArgs, open_paths: set[str]) -> list[Middleware]:
+def _middleware(args: ServerArgs, routes: list[Route]) -> list[Middleware]:
     """Outermost first. Older versions of Starlette can pass a middleware keywords only."""
+    open_paths = {route.path for route in routes if route.is_open}
     stack = []
     if args.root_path:
         stack.append(Middleware(middleware.RootPath, prefix=args.root_path))
+    stack.append(Middleware(middleware.TrailingSlash, paths=[route.path for route in routes if route.path != "/"]))
     if not args.disable_uvicorn_access_log and args.uvicorn_log_level in ("trace", "debug", "info"):
         quiet_paths = {*open_paths, "/load", *args.disable_access_log_for_endpoints}
         stack.append(Middleware(middleware.AccessLog, quiet_paths=quiet_paths))

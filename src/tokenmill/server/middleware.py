@@ -36,6 +36,19 @@ class RootPath:
         await self._app(scope, receive, send)
 
 
+class TrailingSlash:
+    """Serves /health/ as /health. A redirect would be built from the Host header, and lose a proxy's prefix."""
+
+    def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:
+        self._app = app
+        self._path_of = {f"{path}/": path for path in paths}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (path := self._path_of.get(scope.get("path", ""))) is not None:
+            scope = {**scope, "path": path}
+        await self._app(scope, receive, send)
+
+
 class KeyGuard:
     """Guards every path that is not listed, routes that do not exist included."""
 

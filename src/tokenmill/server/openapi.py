@@ -38,6 +38,7 @@ def _operation(route: Route, reference_of: dict[Any, Any]) -> dict[str, Any]:
     operation: dict[str, Any] = {"summary": route.summary, "responses": {"200": success}}
     if route.reply:
         success["content"] = {_JSON: {"schema": reference_of[route.reply]}}
+    if route.reply or route.body:
         failure = {_JSON: {"schema": reference_of[ErrorResponse]}}
         operation["responses"]["default"] = {"description": "The cause and the remedy.", "content": failure}
     if route.chunk:

@@ -119,7 +119,6 @@ def all_routes() -> list[Route]:
         Route("GET", "/ping", "The same as /health", _health, is_open=True),
         Route("POST", "/ping", "The same as /health", _health, is_open=True),
         Route("GET", "/metrics", "Prometheus metrics", _metrics, is_open=True),
-        Route("GET", "/metrics/", "The same as /metrics", _metrics, is_open=True),
         *(Route("GET", path, "The chat page", _page, is_open=True) for path in page.PATHS),
     ]
     if switch("ALLOW_RUNTIME_LORA_UPDATING"):
