@@ -37,6 +37,10 @@ BAD_ANYWHERE = {
     "bad_words": [[""], [" "], [SURROGATE]],
     "prompt_logprobs": [21, -2],
     "truncate_prompt_tokens": [0, -2],
+    "truncation_side": ["middle"],
+    "logprob_token_ids": [[5]],
+    "repetition_detection": [{"max_pattern_size": 4, "min_count": 3}],
+    "watermarking": [True],
     "priority": [2**63],
     "request_id": ["a\nb", "a" * 257, SURROGATE],
     "cache_salt": [SURROGATE],
@@ -63,6 +67,8 @@ BAD = {
         ],
         "max_completion_tokens": [0, 257],
         "top_logprobs": [1],
+        "audio": [{"voice": "alloy", "format": "wav"}],
+        "web_search_options": [{}],
         "continue_final_message": [True],
         "tool_choice": ["required", {"type": "function"}],
     },
@@ -115,6 +121,12 @@ def test_an_extreme_value_works(server, path, fields):
     assert len(answer.json()["choices"]) == (fields.get("n") or 1)
 
 
+@pytest.mark.parametrize("length", [300, 40_000])
+def test_a_long_prompt_is_refused_in_the_words_that_gateways_know(server, length):
+    message = server.ask(COMPLETIONS, {"prompt": "z" * length}).json()["error"]["message"]
+    assert message.startswith("This model's maximum context length is 256 tokens.")
+
+
 def test_nan_logits_fail_their_request_alone(server):
     body = {"prompt": [69], "max_tokens": 200}
     with server.open(COMPLETIONS, body | {"stream": True}) as neighbour:
@@ -127,7 +139,7 @@ def test_nan_logits_fail_their_request_alone(server):
 
 def test_schemathesis_finds_no_fault(start_server, tmp_path):
     pytest.importorskip("schemathesis")
-    server = start_server()
+    server = start_server(environment={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = f"--checks {checks} --phases fuzzing --seed 1 --max-examples 15 --suppress-health-check filter_too_much"
     command = ["run", f"{server.url}/openapi.json", *options.split()]

@@ -140,3 +140,10 @@ def test_the_client_raises_its_own_errors(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="parrot", messages=HELLO, tools=TOOLS, stream=True)
     assert caught.value.param == "tool_choice"
+
+
+def test_the_prompts_text_is_returned_if_asked_for(server):
+    path, body = "/v1/chat/completions", {"messages": HELLO, "return_prompt_text": True}
+    first, *rest = server.ask(path, body | {"stream": True}).events()
+    assert server.ask(path, body).json()["prompt_text"] == first["prompt_text"] == prompt_of(server, HELLO)
+    assert not any("prompt_text" in chunk for chunk in rest)

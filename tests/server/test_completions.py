@@ -140,3 +140,9 @@ def test_with_no_tokenizer_ids_go_in_and_out(start_server):
     ]:
         answer = server.ask(path, body)
         assert answer.status == 400 and b"skip_tokenizer_init" in answer.body
+
+
+@pytest.mark.parametrize(("side", "kept"), [(None, [71, 72]), ("left", [71, 72]), ("right", [69, 70])])
+def test_truncation_cuts_the_side_that_is_named(server, side, kept):
+    body = {"prompt": [69, 70, 71, 72], "truncate_prompt_tokens": 2, "truncation_side": side, "return_token_ids": True}
+    assert server.ask("/v1/completions", body).json()["choices"][0]["prompt_token_ids"] == kept

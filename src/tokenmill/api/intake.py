@@ -22,6 +22,8 @@ from tokenmill.text.tokenizer import Tokenizer
 # The tokenizer works on a batch in parallel, but its results take tens of times the memory of the ids.
 _PROMPTS_PER_ENCODING = 256
 _MAX_CHARACTERS_PER_TOKEN = 128  # on average over a prompt; real text has about 4
+# OpenAI's and vLLM's words. Gateways and agents look for them, and then shorten the conversation or try a larger model.
+_TOO_LONG = "This model's maximum context length is {} tokens."
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +94,8 @@ class Intake:
         for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, tokenization.add_special_tokens)):
             rules = rules_of[id(params[index])]
             with blaming("prompt", index, len(prompts)):
-                keep_last = rules.params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
-                token_ids = self._fit(token_ids, keep_last)
+                num_kept = rules.params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
+                token_ids = self._fit(token_ids, num_kept, tokenization.truncation_side)
                 priority = checks.integer("priority", priorities[index], -(2**63), 2**63 - 1)
             checked.append((prompt, token_ids, rules, priority))
 
@@ -108,6 +110,7 @@ class Intake:
         most = _MAX_CHARACTERS_PER_TOKEN * self._max_model_len
         if prompt.token_ids is None and len(prompt.text or "") > most:
             raise ValidationError(
+                f"{_TOO_LONG.format(self._max_model_len)} "
                 f"The prompt has {len(prompt.text or '')} characters, and the limit for a max_model_len of "
                 f"{self._max_model_len} is {most}. "
                 "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
@@ -125,14 +128,16 @@ class Intake:
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         return required(self._tokenizer, "A text prompt").encode_all(texts, add_special_tokens=add_special_tokens)
 
-    def _fit(self, token_ids: list[int], keep_last: int | None) -> list[int]:
+    def _fit(self, token_ids: list[int], num_kept: int | None, cut_side: str | None) -> list[int]:
         longest = self._max_model_len - 1  # the reply needs room for a token
-        if keep_last is not None:
-            token_ids = token_ids[-(longest if keep_last == -1 else keep_last) :]
+        if num_kept is not None:
+            num_kept = longest if num_kept == -1 else num_kept
+            token_ids = token_ids[:num_kept] if cut_side == "right" else token_ids[-num_kept:]
         if not token_ids:
             raise ValidationError("The prompt is empty. Give it at least one token.", parameter="prompt")
         if len(token_ids) > longest:
             raise ValidationError(
+                f"{_TOO_LONG.format(self._max_model_len)} "
                 f"The prompt has {len(token_ids)} tokens, but max_model_len is {self._max_model_len} and the reply "
                 "needs at least one. Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
                 parameter="prompt",

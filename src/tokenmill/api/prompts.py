@@ -54,6 +54,7 @@ class Tokenization:
 
     add_special_tokens: bool
     truncate_prompt_tokens: int | None = None  # a prompt's own SamplingParams field beats it
+    truncation_side: str | None = None  # the side that is cut off: "left", unless it is "right"
 
     def changed_by(self, tokenization_kwargs: object) -> "Tokenization":
         if tokenization_kwargs is None:
@@ -64,9 +65,12 @@ class Tokenization:
             if name not in vars(self):
                 raise checks.unknown_name(name, "supported in tokenization_kwargs", vars(self))
         merged = vars(self) | dict(tokenization_kwargs)
+        if merged["truncation_side"] not in (None, "left", "right"):
+            raise checks.refusal("truncation_side", "'left' or 'right'", merged["truncation_side"])
         return Tokenization(
             checks.switch("add_special_tokens", merged["add_special_tokens"]),
             checked_truncation(merged["truncate_prompt_tokens"]),
+            merged["truncation_side"],
         )
 
 

@@ -29,7 +29,10 @@ class ChatRequest(GenerationFields, kw_only=True):
     reasoning_effort: str | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    return_prompt_text: bool | None = None
     functions: Any = None
+    audio: Any = None
+    web_search_options: Any = None
 
 
 class TopLogprob(Struct):
@@ -70,6 +73,7 @@ class ChatCompletion(Struct):
     usage: Usage
     prompt_token_ids: list[int] | None
     prompt_logprobs: PromptLogprobs | None
+    prompt_text: str | None
     object: Literal["chat.completion"] = "chat.completion"
 
 
@@ -94,12 +98,13 @@ class ChatChunk(Struct):
     choices: list[ChatChunkChoice]
     usage: Usage | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_text: str | UnsetType = UNSET
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
 
 
 def prepare(service: Service, headers: Mapping[str, str], body: ChatRequest) -> Generation:
     service.check_model(body.model)
-    common.refuse_unsupported(body, "functions")
+    common.refuse_unsupported(body, "functions", "audio", "web_search_options")
     _check_combinations(body)
     decided: dict[str, Any] = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
     for name in ("max_tokens", "max_completion_tokens"):  # the second wins
@@ -157,8 +162,9 @@ class _Writer:
         ]
         prompt_token_ids = output.prompt_token_ids if self._body.return_token_ids else None
         prompt_logprobs = common.finite_prompt_logprobs(output.prompt_logprobs)
+        prompt_text = output.prompt if self._body.return_prompt_text else None
         return ChatCompletion(
-            *self._envelope.fields, choices, self._envelope.usage(), prompt_token_ids, prompt_logprobs
+            *self._envelope.fields, choices, self._envelope.usage(), prompt_token_ids, prompt_logprobs, prompt_text
         )
 
     def events(self, prompt_index: int, delta: RequestOutput) -> list[ChatChunk]:
@@ -178,6 +184,8 @@ class _Writer:
         chunks = [self._chunk(ChatChunkChoice(index, opening)) for index in range(self._body.n or 1)]
         if self._body.return_token_ids:
             chunks[0].prompt_token_ids = first.prompt_token_ids
+        if self._body.return_prompt_text:
+            chunks[0].prompt_text = first.prompt or ""
         return chunks
 
     def _chunk(self, choice: ChatChunkChoice) -> ChatChunk:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -68,6 +68,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
+    truncation_side: Literal["left", "right"] | None = None
     priority: int | None = None
     request_id: str | None = None
     cache_salt: str | None = None
@@ -84,16 +85,26 @@ class GenerationFields(SamplingFields, kw_only=True):
     logits_processors: Any = None
     kv_transfer_params: Any = None
     vllm_xargs: Any = None
+    logprob_token_ids: Any = None
+    repetition_detection: Any = None
+    watermarking: Any = None
 
 
-_CONSTRAINTS = (
+_UNSUPPORTED = (
     "structured_outputs",
     "guided_json",
     "guided_regex",
     "guided_choice",
     "guided_grammar",
     "structural_tag",
+    "logits_processors",
+    "kv_transfer_params",
+    "vllm_xargs",
+    "logprob_token_ids",
+    "repetition_detection",
+    "watermarking",
 )
+_ASKED_FOR_WHEN_EMPTY = ("guided_json", "web_search_options")  # {} is a schema, and asks for a default search
 
 
 def refuse_unsupported(body: GenerationFields, *more_names: str) -> None:
@@ -102,8 +113,8 @@ def refuse_unsupported(body: GenerationFields, *more_names: str) -> None:
         raise checks.refusal(
             "response_format", "of type 'text', as output is not constrained", body.response_format.type
         )
-    for name in (*_CONSTRAINTS, "logits_processors", "kv_transfer_params", "vllm_xargs", *more_names):
-        if getattr(body, name) or (name == "guided_json" and body.guided_json is not None):  # {} is a schema too
+    for name in (*_UNSUPPORTED, *more_names):
+        if getattr(body, name) or (name in _ASKED_FOR_WHEN_EMPTY and getattr(body, name) is not None):
             raise ValidationError(f"{name} is not supported. Remove it.", parameter=name)
 
 
@@ -153,7 +164,9 @@ def admit(
     """`add_special_tokens` is the route's default."""
     count = len(prompts)
     service.check_room(count * params.n)
-    tokenization = Tokenization(add_special_tokens if body.add_special_tokens is None else body.add_special_tokens)
+    if body.add_special_tokens is not None:
+        add_special_tokens = body.add_special_tokens
+    tokenization = Tokenization(add_special_tokens, truncation_side=body.truncation_side)
     salted = [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]
     requests = service.engine.intake.admit(salted, [params] * count, [body.priority or 0] * count, tokenization)
     _check_prompt_scores(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
