@@ -175,6 +175,13 @@ def test_a_base_on_the_hub_is_taken_at_the_adapters_revision(make_adapter, base,
         assert resolve(EngineArgs(folder, base_model=REPOSITORY)).files.source == REPOSITORY
 
 
+def test_what_unsloth_adds_to_the_settings_is_passed_over(make_adapter, base, tmp_path, monkeypatch):
+    marks = {"revision": "unsloth", "unsloth_training_method": "qlora", "unsloth_load_in_4bit": True}
+    with serving({path.name: path.read_bytes() for path in base.iterdir()}, tmp_path / "cache", monkeypatch):
+        folder = make_adapter(base_model_name_or_path=REPOSITORY, **marks)
+        assert resolve(EngineArgs(folder)).files.snapshot.repository.revision == "main"
+
+
 def test_reading_a_pickles_shapes_runs_none_of_its_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -17,11 +17,13 @@ from tokenmill.config.json_file import read_json
 _WITHOUT_EFFECT = frozenset(
     """auto_mapping peft_version inference_mode runtime_config merge_weights lora_dropout fan_in_fan_out bias
     target_modules exclude_modules layers_to_transform layers_pattern ensure_weight_tying target_modules_to_tie
-    megatron_core qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config""".split()  # noqa: SIM905
+    megatron_core qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config
+    unsloth_training_method unsloth_load_in_4bit""".split()  # noqa: SIM905
 )
 # The other ways to start an adapter also subtract from the base's weights, or quantise them.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _TASKS_WITH_ANOTHER_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_UNSLOTHS_MARK = "unsloth"  # older versions of Unsloth wrote it as the revision, though no base has such a branch
 
 _Value = TypeVar("_Value")
 
@@ -72,9 +74,10 @@ def read_settings(path: Path, source: str) -> AdapterSettings:
         remedy="if the entry is a mistake, correct or remove it; if not, merge the adapter with PEFT",
     )
     _refuse_other_methods(entries)
+    revision = entries.get("revision", kinds.TEXT_OR_EMPTY)
     settings = AdapterSettings(
         base=entries.get("base_model_name_or_path", kinds.TEXT_OR_EMPTY),
-        base_revision=entries.get("revision", kinds.TEXT_OR_EMPTY),
+        base_revision=None if revision == _UNSLOTHS_MARK else revision,
         rank=entries.count("r", 8),
         alpha=entries.get("lora_alpha", kinds.NUMBER, 8.0),
         rank_pattern=entries.get("rank_pattern", _patterns_of(kinds.POSITIVE), {}),
