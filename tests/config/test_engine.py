@@ -92,7 +92,7 @@ def test_the_tokenizer_can_be_elsewhere_or_nowhere(tmp_path):
         ({"config.json": None}, "no config.json"),
         ({"config.json": None, "model.gguf": {}}, "GGUF"),
         ({"config.json": [1]}, "JSON object"),
-        ({"quantize_config.json": {}}, "quantize_config.json"),
+        ({"quantize_config.json": {"bits": 3}}, "quantize_config.json"),
     ],
 )
 def test_a_folder_that_is_no_plain_model_is_refused(tmp_path, files, message):

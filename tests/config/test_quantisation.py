@@ -57,6 +57,7 @@ def test_formats_are_described_and_can_be_sent(stored, wanted, description):
     ("files", "config", "description"),
     [
         ({"quantize_config.json": {"bits": 4, "group_size": 32}}, {}, "GPTQ int4 in groups of 32"),
+        ({"quantize_config.json": {"per_channel": False, "per_model_config": {"weight_type": "QInt8"}}}, {}, None),
         ({"quant_config.json": {"w_bit": 4, "q_group_size": 64}}, {}, "AWQ int4 in groups of 64"),
         ({"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}, {}, "ModelOpt fp8"),
         ({}, {"compression_config": compressed(group_size=None, strategy="channel")}, "compressed-tensors int4"),

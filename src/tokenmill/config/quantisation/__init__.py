@@ -34,6 +34,8 @@ _SPELLINGS = {
 }
 _GPTQ_FILE = "quantize_config.json"
 _FILES = {_GPTQ_FILE: "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+# Other tools use those names too: transformers.js describes the ONNX copies of a 16-bit model in quantize_config.json.
+_SIGNS_OF_SETTINGS = frozenset({"bits", "wbits", "w_bit", "quant_method", "quant_algo", "quantization"})
 _TITLES = {"awq": "AWQ", "gptq": "GPTQ", "modelopt": "ModelOpt", "fbgemm_fp8": "FBGEMM", "fp8": ""}
 _REMEDY = 'use another quantisation of the model, or its 16-bit checkpoint with quantization="int4", "int8" or "fp8"'
 
@@ -73,8 +75,8 @@ def _detect(config: Entries, files: ModelFiles) -> Quantisation | None:
                 settings.values = _file_settings(files, _GPTQ_FILE).values | values
             return _read(settings, _implied_method(settings))
     for name, method in _FILES.items():
-        if name in files.names:
-            return _read(_file_settings(files, name), method)
+        if name in files.names and _SIGNS_OF_SETTINGS & (settings := _file_settings(files, name)).values.keys():
+            return _read(settings, method)
     return None
 
 
