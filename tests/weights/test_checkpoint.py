@@ -43,7 +43,9 @@ def assert_holds_the_tensors(folder, **keywords):
     torch.testing.assert_close(first, TENSORS["a.weight"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "weights.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "weights.safetensors", "pytorch_model.bin", "gptq_model-4bit-128g.bin"]
+)
 def test_one_file(tmp_path, name):
     save(TENSORS, tmp_path / name)
     save(STALE, tmp_path / "consolidated.safetensors")

@@ -61,11 +61,19 @@ def test_only_formats_with_fp8_activations_allow_them():
 def test_fp8_scales_of_every_extent(tmp_path, settings, part, shape):
     weight, scales = torch.randn(200, 272).to(torch.float8_e4m3fn), torch.rand(shape)
     tensors = {"x.weight": weight, f"x.{part}": scales, "x.input_scale": torch.ones(()), "a.k_scale": torch.ones(())}
+    tensors["x.act_scale"] = torch.ones(())  # early AutoFP8's name for input_scale
     save_file(tensors, write_model(tmp_path, quantization_config=settings) / "model.safetensors")
     spread = scales.kron(torch.ones(128, 128))[:200, :272] if shape == (2, 3) else scales.view(-1, 1)
     with opened(tmp_path) as checkpoint:
         assert torch.equal(checkpoint.read_matrix("x", 200, 272).dequantised(), weight.float() * spread)
         assert checkpoint.unread() == []
+
+
+def test_vllms_two_arguments_for_bitsandbytes_check_the_format():
+    named = matrices_of(FIXTURES / "nf4", quantization="bitsandbytes", load_format="bitsandbytes")
+    assert torch.equal(named[QUERY], matrices_of(FIXTURES / "nf4")[QUERY])
+    with refused("load_format='bitsandbytes' does not match"):
+        opened(FIXTURES / "awq", load_format="bitsandbytes")
 
 
 def test_only_a_bias_of_zeros_may_be_left_over(tmp_path):

@@ -46,6 +46,7 @@ def resolve(args: EngineArgs) -> EngineConfig:
         adapter = replace(adapter, base=base)
         model = with_adapter(model, adapter)
     model = with_quantisation(model, config, sources.weights, args.quantization)
+    _check_load_format(args.load_format, model, sources.weights.source)
     _check_max_model_len(args.max_model_len, model)
     _check_lora_arguments(args, model)
     generation = _read_generation(sources, config, model, args)
@@ -78,6 +79,14 @@ def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
         raise ModelError(f"{files.source!r} has no config.json{found}; name a model in the format of transformers.")
     (path,) = files.fetch(["config.json"])
     return config_entries(read_json(path), overrides, files.source)
+
+
+def _check_load_format(load_format: str, model: ModelConfig, source: str) -> None:
+    if load_format == "bitsandbytes" and not (model.quantisation and model.quantisation.method == load_format):
+        raise ValidationError(
+            f"load_format='bitsandbytes' does not match {source!r}, which is not stored in that format; leave it out.",
+            parameter="load_format",
+        )
 
 
 def _check_max_model_len(length: int | None, model: ModelConfig) -> None:

@@ -64,10 +64,13 @@ class EngineArgs(Arguments):
     )
     rope_scaling: dict[str, Any] | None = option(kinds.MAPPING, None, "Short for this key of hf_overrides.")
     rope_theta: float | None = option(kinds.POSITIVE_NUMBER, None, "Short for this key of hf_overrides.")
-    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
-        kinds.choice("auto", "safetensors", "pt", "dummy", hf="auto", **dict.fromkeys(_LOADERS, "safetensors")),
+    load_format: Literal["auto", "safetensors", "pt", "dummy", "bitsandbytes"] = option(
+        kinds.choice(
+            "auto", "safetensors", "pt", "dummy", "bitsandbytes", hf="auto", **dict.fromkeys(_LOADERS, "safetensors")
+        ),
         "auto",
         "Which weights to read: auto prefers safetensors, pt is pytorch_model.bin, and dummy makes random ones. "
+        "bitsandbytes is auto, and checks that the checkpoint has that format. "
         "The names of vLLM's other readers of safetensors stand for safetensors.",
     )
     dtype: Literal["auto"] | DTypeName = option(

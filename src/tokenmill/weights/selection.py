@@ -11,7 +11,7 @@ from tokenmill.logs import logger
 # For each load format: the name of the whole checkpoint, then patterns for a checkpoint with no index, in order.
 _FILE_NAMES = {
     "safetensors": ("model.safetensors", ("model-*-of-*.safetensors", "*.safetensors")),
-    "pt": ("pytorch_model.bin", ("pytorch_model-*-of-*.bin",)),
+    "pt": ("pytorch_model.bin", ("pytorch_model-*-of-*.bin", "gptq_model-*.bin")),
 }
 _OTHER_LAYOUTS = ("consolidated", "adapter_model", ".")  # Mistral's own names, PEFT's, and hidden files
 
@@ -23,11 +23,11 @@ class WeightFiles:
 
 
 def select_weight_files(files: ModelFiles, load_format: str) -> WeightFiles:
-    formats = list(_FILE_NAMES) if load_format == "auto" else [load_format]
+    formats = [load_format] if load_format in _FILE_NAMES else list(_FILE_NAMES)
     present = [name for name in formats if _candidates(files, name)]
     if not present:
         wanted = " or ".join(_FILE_NAMES[name][0] for name in formats)
-        remedy = "name a model that has weights" if load_format == "auto" else "try load_format='auto'"
+        remedy = "try load_format='auto'" if load_format in _FILE_NAMES else "name a model that has weights"
         raise ModelError(f"{files.source!r} has no {wanted}, whole or sharded; {remedy}, or load_format='dummy'.")
     # A format that is already on disk saves downloading the same weights again.
     chosen = next((name for name in present if any(map(files.on_disk, _candidates(files, name)))), present[0])

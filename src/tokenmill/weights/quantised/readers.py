@@ -26,7 +26,7 @@ SIGNS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "weight
 # Activations get a scale for each token or stay in 16 bits, and the KV cache is not quantised.
 UNUSED = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
-    *(".input_global_scale", ".input_scale_ub", ".activation_scale", ".kv_scale", ".prob_scale"),
+    *(".input_global_scale", ".input_scale_ub", ".activation_scale", ".act_scale", ".kv_scale", ".prob_scale"),
 )
 
 
