@@ -8,10 +8,21 @@ import pytest
 import torch
 
 from tests.kernels.batches import make_batch
+from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
-from tokenmill.kernels.cpu.kernels import DTYPES, ROWS_AT_ONCE
+from tokenmill.kernels.cpu.fields import DTYPES
+from tokenmill.kernels.cpu.kernels import ROWS_AT_ONCE
 from tokenmill.kernels.cpu.library import runnable_variants
-from tokenmill.kernels.operands import AttentionSpec, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
+
+EVERY_HEIGHT = [height * (height + 1) // 2 for height in range(15)]  # cuts that give pieces of 1 to 14 rows
+WEIGHTS = {
+    "floats": lambda outputs, inputs: torch.randn(outputs, inputs) / 10,
+    "int4": partial(random_quantised, code="int4", group_size=32, zeros=True, order=True),
+    "int8": partial(random_quantised, code="int8"),
+    "fp4": partial(random_quantised, code="fp4", group_size=16),
+    "fp8": partial(random_quantised, code="fp8", group_size=64),
+}
 
 
 @pytest.fixture(params=[(variant, dtype) for variant in runnable_variants() for dtype in DTYPES], ids=str)
@@ -26,10 +37,11 @@ def same_bits(a, b):
     return bool(a.isfinite().all()) and torch.equal(a.view(torch.int32), b.view(torch.int32))
 
 
+@pytest.mark.parametrize("kind", WEIGHTS)
 @pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu", False)])
-def test_linear_ignores_the_other_rows(cpu_kernels, activation, gated):
+def test_linear_ignores_the_other_rows(cpu_kernels, activation, gated, kind):
     outputs, inputs, rows = 150, 101, ROWS_AT_ONCE + 9
-    weight, bias = torch.randn(outputs, inputs) / 10, torch.randn(outputs)
+    weight, bias = WEIGHTS[kind](outputs, inputs), torch.randn(outputs)
     norm = Norm(torch.randn(inputs), 1e-5, torch.randn(inputs), centered=True)
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs // 2 if gated else outputs)
 
@@ -39,8 +51,44 @@ def test_linear_ignores_the_other_rows(cpu_kernels, activation, gated):
             kernels.linear(x[first:end], matrix, norm=norm, activation=activation, residual=out[first:end])
         return out
 
-    every_height = [height * (height + 1) // 2 for height in range(15)]
-    assert same_bits(in_pieces(cpu_kernels(1), [0, rows]), in_pieces(cpu_kernels(3), [*every_height, rows]))
+    assert same_bits(in_pieces(cpu_kernels(1), [0, rows]), in_pieces(cpu_kernels(3), [*EVERY_HEIGHT, rows]))
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_nan_and_infinity_stay_in_their_rows(cpu_kernels, kind):
+    kernels, x = cpu_kernels(2), torch.randn(6, 101)
+    matrix = kernels.pack(WEIGHTS[kind](40, 101))
+    clean = kernels.linear(x, matrix)
+    x[1, 100], x[2, 7], x[4] = torch.nan, -torch.inf, 0
+    out = kernels.linear(x, matrix)
+    assert out[1].isnan().all()
+    assert not out[2].isfinite().any()
+    assert not out[4].any()
+    assert same_bits(out[[0, 3, 5]], clean[[0, 3, 5]])
+
+
+@pytest.mark.parametrize("kind", ["floats", "int4"])
+def test_a_token_ignores_the_adapters_of_others(cpu_kernels, kind):
+    parts, inputs, rows, num_slots = (70, 9, 21), 101, ROWS_AT_ONCE + 9, 3
+    weight, bias = WEIGHTS[kind](sum(parts), inputs), torch.randn(sum(parts))
+    x, norm = torch.randn(rows, inputs), Norm(torch.randn(inputs), 1e-5)
+    contents = [[random_factors(part, inputs, rank, dora=rank > 8) for part in parts] for rank in (5, 20)]
+    token_slots = torch.randint(-1, num_slots, [rows])  # the last slot stays empty
+
+    def in_pieces(kernels, cuts):
+        matrix, results = kernels.pack(weight, bias), []
+        slots = kernels.allocate_adapters(matrix, parts, num_slots, 20)
+        for slot, factors in enumerate(contents):
+            kernels.fill_slot(slots, slot, factors)
+        for first, end in pairwise(cuts):
+            adapters = Adapters(slots, make_routing(token_slots[first:end].tolist(), num_slots, "cpu"))
+            results.append(kernels.linear(x[first:end], matrix, norm=norm, adapters=adapters))
+        return torch.cat(results)
+
+    kernels = cpu_kernels(1)
+    whole, plain = in_pieces(kernels, [0, rows]), kernels.linear(x, kernels.pack(weight, bias), norm=norm)
+    assert same_bits(whole, in_pieces(cpu_kernels(3), [*EVERY_HEIGHT, rows]))
+    assert (whole == plain).all(dim=1).tolist() == [slot in (-1, num_slots - 1) for slot in token_slots.tolist()]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch
+from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.library import runnable_variants
-from tokenmill.kernels.operands import AttentionSpec, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
 
 pytestmark = pytest.mark.skipif(not runnable_variants(), reason="the C kernels were not built")
 
@@ -66,6 +67,27 @@ def test_a_replay_reads_new_contents_without_python(kernels):
         recorder.run("step", rows, part)
         assert torch.equal(out[:rows], model(batch)[:rows])
     assert len(calls) == 1
+
+
+def test_a_replay_reads_new_routings_and_slots(kernels):
+    table, ids, out = kernels.pack(random_quantised(VOCAB, SIZE, "int8", 16)), ints(range(8)), torch.zeros(8, VOCAB)
+    table_slots = kernels.allocate_adapters(table, [SIZE], 2, 20, table=True)
+    head_slots = kernels.allocate_adapters(table, [VOCAB], 2, 20)
+    recorder, static = kernels.recorder(), make_routing([-1] * 8, 2, "cpu")
+
+    def logits():
+        x = kernels.embed(table, ids, Adapters(table_slots, static))
+        return kernels.logits(x, table, adapters=Adapters(head_slots, static))
+
+    for slot, rank, token_slots in [(0, 3, [0] * 8), (1, 20, [1, -1, 0, 1, 1]), (0, 17, [-1, 0, 1, 0, 0, 0])]:
+        kernels.fill_slot(table_slots, slot, [random_factors(SIZE, VOCAB, rank, one_hot=True)])
+        kernels.fill_slot(head_slots, slot, [random_factors(VOCAB, SIZE, rank, dora=True)])
+        for tensor, contents in zip(static, make_routing(token_slots, 2, "cpu", padded=8), strict=True):
+            tensor.copy_(contents)
+        rows = len(token_slots)
+        out.zero_()
+        recorder.run("step", rows, lambda: kernels.add(out, logits()))
+        assert torch.equal(out[:rows], logits()[:rows])
 
 
 def test_padding_is_not_computed(kernels):

@@ -18,8 +18,8 @@ static const struct {
     const char *name;
     Operation *operation;
 } operations[] = {
-    NAMED(pack),      NAMED(embed),  NAMED(fill_pending),     NAMED(take_rows), NAMED(add),
-    NAMED(normalize), NAMED(linear), NAMED(rotate_and_store), NAMED(attend),    NAMED(sample),
+    NAMED(pack),      NAMED(pack_codes), NAMED(embed),            NAMED(fill_pending), NAMED(take_rows), NAMED(add),
+    NAMED(normalize), NAMED(linear),     NAMED(rotate_and_store), NAMED(attend),       NAMED(sample),
 };
 
 int main(int argc, char **argv) {

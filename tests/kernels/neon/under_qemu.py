@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels import test_adapters, test_quantised
+from tests.kernels.quantised import random_quantised
 from tests.kernels.test_cpu_invariance import *  # noqa: F403
+from tests.kernels.test_cpu_quantised import *  # noqa: F403
 from tests.kernels.test_operations import *  # noqa: F403
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.call import Call
-from tokenmill.kernels.cpu.kernels import DTYPES
+from tokenmill.kernels.cpu.fields import DTYPES
 from tokenmill.kernels.cpu.library import FOLDER
 from tokenmill.kernels.cpu.variants import VARIANTS
 
@@ -74,3 +77,19 @@ def kernels(request, driver):
 @pytest.fixture
 def cpu_kernels(kernels):
     return lambda threads: kernels
+
+
+@pytest.fixture
+def integer_kernels(driver):
+    return EmulatedKernels(torch.float32, driver)
+
+
+@pytest.mark.parametrize("name", test_quantised.CASES)
+def test_quantised_linear(integer_kernels, name):
+    case = test_quantised.CASES[name]
+    *shape, options = case[0]
+    test_quantised.check_linear(integer_kernels, random_quantised(*shape, **options), case, sizes=(1, 3, 13))
+
+
+test_linear_with_adapters = test_adapters.test_linear
+test_embedding_and_logits_with_adapters = test_adapters.test_the_embedding_and_the_logits

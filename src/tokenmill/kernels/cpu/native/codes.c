@@ -59,12 +59,14 @@ void op_pack_codes(Pool *pool, const void *arguments, int64_t rows) {
     parallel_for(pool, count_strips(&op->matrix) * STRIP, pack_panel, op);
 }
 
+INLINE float at_column(Pair pair, int column) { return (column < LANES ? pair.left : pair.right)[column % LANES]; }
+
 INLINE float level_at(Code code, const char *codes, int input, int column) {
     const CodePlace place = place_of_code(code, input, column);
     const char *vector = codes + place.vector * sizeof(shorts);
     if (code != FP8) return integer_levels(code, vector, place.field)[place.number];
-    const Pair levels = fp8_levels(vector, place.field);
-    return (column < LANES ? levels.left : levels.right)[column % LANES];
+    const shorts levels = fp8_levels(vector, place.field);
+    return at_column(pair_of_float16(&levels), column);
 }
 
 INLINE void dequantise_column(Code code, const Matrix *table, const char *group, int column, float *out) {
@@ -72,8 +74,8 @@ INLINE void dequantise_column(Code code, const Matrix *table, const char *group,
     const int side = column / LANES, lane = column % LANES;
     const float row_scale = ((const float *)(group + count_groups(table) * group_bytes(encoding)))[column];
     for (int64_t first = 0; first < table->inputs; first += encoding->group_size, group += group_bytes(encoding)) {
-        const float scale = scales_of(group, side)[lane] * row_scale;
-        const float zero_point = zero_points_of(code, encoding->has_zeros, group, side)[lane];
+        const float scale = at_column(scales_of(group), column) * row_scale;
+        const float zero_point = encoding->has_zeros ? zero_points_of(group, side)[lane] : default_zero_point(code);
         for (int i = 0; i < min(encoding->group_size, table->inputs - first); i++) {
             const int64_t input = encoding->order ? encoding->order[first + i] : first + i;
             out[input] = (level_at(code, group + header_bytes(encoding), i, column) - zero_point) * scale;

@@ -64,22 +64,25 @@ INLINE uint8_t stored_code(Code code, uint8_t original) { return code == FP4 ? o
 
 INLINE shorts integer_levels(Code code, const char *vector, int field) {
     static const uint8_t fp4_levels[16] = {0, 4, 6, 8, 9, 10, 11, 12, 24, 20, 18, 16, 15, 14, 13, 12};
-    const shorts codes = (shorts)load(vector) >> field * bits_of(code) & (uint16_t)((1 << bits_of(code)) - 1);
+    shorts codes = (shorts)load(vector) >> field * bits_of(code);
+    if (field < fields_of(code) - 1) codes &= (uint16_t)((1 << bits_of(code)) - 1);
     return code == FP4 ? looked_up(fp4_levels, codes) : codes;
 }
 
 // An fp8 code is a float16 with one bit of exponent less, so moving its bits there gives 1/256 of its value.
-INLINE Pair fp8_levels(const char *vector, int field) {
+INLINE shorts fp8_levels(const char *vector, int field) {
     const shorts in_high_byte = (shorts)load(vector) << 8 * (1 - field);
-    const shorts both = (shorts)((signed_shorts)in_high_byte >> 1) & 0xbf80;
-    return (Pair){from_float16(half_of(both, 0)), from_float16(half_of(both, 1))};
+    return (shorts)((signed_shorts)in_high_byte >> 1) & 0xbf80;
 }
 
-// These two take the start of a group, and give the panel's left vector, which is side 0, or its right.
-INLINE floats scales_of(const char *group, int side) { return load_as(FLOAT16, group + side * sizeof(halves)); }
+INLINE Pair pair_of_float16(const void *from) {
+    return (Pair){load_as(FLOAT16, from), load_as(FLOAT16, (const char *)from + sizeof(halves))};
+}
 
-INLINE words zero_points_of(Code code, bool has_zeros, const char *group, int side) {
-    if (!has_zeros) return default_zero_point(code) + (words){0};
+INLINE Pair scales_of(const char *group) { return pair_of_float16(group); }
+
+// For the panel's left vector, which is side 0, or its right.
+INLINE words zero_points_of(const char *group, int side) {
     halves zeros;
     memcpy(&zeros, group + (2 + side) * sizeof zeros, sizeof zeros);
     return zero_extended(zeros);

@@ -51,8 +51,8 @@ void multiply_dense(const Matrix *matrix, Band band, const char *weights, int pa
 
 // A quantised tile's band has, for each group, [rows] of these and then [group_size / CHUNK][rows][CHUNK] operands.
 typedef struct {
-    float scale;         // of the operands
-    uint32_t minus_sum;  // of the operands, modulo 2^32
+    float scale;     // of the operands
+    uint32_t start;  // minus their sum, times the zero point if it is the default; modulo 2^32
 } Rounding;
 
 INLINE int operand_bytes(Code code) { return code == FP8 ? sizeof(float) : sizeof(int16_t); }

@@ -6,10 +6,6 @@
 #include "norm.h"
 #include "product.h"
 
-typedef struct {
-    words left, right;  // integers, or for fp8 the bits of floats
-} GroupSums;
-
 // The `size` normalised inputs that the codes from `first` meet, with zeros past the end of the row.
 INLINE void normalize_group(const Matrix *matrix, Norm norm, Moments moments, const float *row, int64_t first,
                             int64_t size, float *out) {
@@ -29,7 +25,8 @@ INLINE void normalize_group(const Matrix *matrix, Norm norm, Moments moments, co
     for (int64_t i = 0; i < size; i += LANES) store(out + i, normalized(&norm, moments, row, first + i, first + count));
 }
 
-INLINE Rounding round_group(const float *x, int64_t size, int16_t *out) {
+INLINE Rounding round_group(const Encoding *encoding, const float *x, int16_t *out) {
+    const int64_t size = encoding->group_size;
     // Magnitudes are compared as integers, which puts NaN above infinity. The least keeps the inverse finite.
     ints magnitudes = (ints)splat(0x1p-100f);
     for (int64_t i = 0; i < size; i += LANES) magnitudes = larger_ints(magnitudes, (ints)load(x + i) & 0x7fffffff);
@@ -42,7 +39,8 @@ INLINE Rounding round_group(const float *x, int64_t size, int16_t *out) {
         memcpy(out + i, &narrow, sizeof narrow);
         sums += rounded;
     }
-    return (Rounding){isfinite(largest) ? largest * (1.0f / INT16_MAX) : NAN, -sum_of_words(sums)};
+    const uint32_t start = -sum_of_words(sums) * (encoding->has_zeros ? 1 : default_zero_point(encoding->code));
+    return (Rounding){isfinite(largest) ? largest * (1.0f / INT16_MAX) : NAN, start};
 }
 
 // Copies a row's operands into its place in each chunk.
@@ -66,21 +64,35 @@ void arrange_quantised(const Matrix *matrix, const Norm *norm, const float *row,
             interleave(x, size, sizeof *x, chunks, band.rows, r);
         } else {
             int16_t rounded[LARGEST_GROUP];
-            roundings[r] = round_group(x, size, rounded);
+            roundings[r] = round_group(&matrix->encoding, x, rounded);
             interleave(rounded, size, sizeof *rounded, chunks, band.rows, r);
         }
         group = chunks + band.rows * size * operand_bytes(matrix->encoding.code);
     }
 }
 
+// One group of a tile: a band's operands, and `panels` panels that lie `panel_bytes` apart.
+typedef struct {
+    const Rounding *roundings;
+    const char *header, *chunks, *end;
+    int64_t panel_bytes;
+} Group;
+
+typedef struct {
+    words left, right;
+} IntegerPair;
+
+#define FOR_PANELS(p, panels) UNROLLED for (int p = 0; p < STRIP; p++) if (p < (panels))
+
 // The sum of x * (level - zero point) starts from -sum(x) * zero point, so that levels can be multiplied as they are.
-INLINE void start_group(Code code, bool has_zeros, int rows, const Rounding *roundings, const char *group,
-                        GroupSums *sums) {
-    const words left = zero_points_of(code, has_zeros, group, 0), right = zero_points_of(code, has_zeros, group, 1);
-    FOR_ROWS(r, rows) sums[r] = (GroupSums){left * roundings[r].minus_sum, right * roundings[r].minus_sum};
+INLINE void start_sums(bool has_zeros, int rows, const Rounding *roundings, const char *header, IntegerPair *sums) {
+    FOR_ROWS(r, rows) sums[r].left = sums[r].right = roundings[r].start + (words){0};
+    if (!has_zeros) return;
+    const words left = zero_points_of(header, 0), right = zero_points_of(header, 1);
+    FOR_ROWS(r, rows) sums[r] = (IntegerPair){sums[r].left * left, sums[r].right * right};
 }
 
-INLINE void multiply_integer_chunk(Code code, int rows, const int16_t *x, const char *chunk, GroupSums *sums) {
+INLINE void multiply_integer_chunk(Code code, int rows, const int16_t *x, const char *chunk, IntegerPair *sums) {
     UNROLLED for (int input = 0; input < CHUNK; input += 2) {
         const CodePlace place = place_of_code(code, input, 0);
         const char *vectors = chunk + place.vector * sizeof(shorts);
@@ -95,61 +107,73 @@ INLINE void multiply_integer_chunk(Code code, int rows, const int16_t *x, const 
     }
 }
 
-INLINE void multiply_fp8_chunk(int rows, const float *x, const char *chunk, GroupSums *sums) {
-    _Pragma("GCC unroll 1") for (int first = 0; first < CHUNK; first += 2, chunk += sizeof(shorts)) {
-        UNROLLED for (int field = 0; field < 2; field++) {
-            const Pair levels = fp8_levels(chunk, field);
-            FOR_ROWS(r, rows) {
-                Pair sum = {(floats)sums[r].left, (floats)sums[r].right};
-                add_products(&sum, x[r * CHUNK + first + field], levels);
-                sums[r] = (GroupSums){(words)sum.left, (words)sum.right};
-            }
+INLINE void add_scaled(Pair *total, Pair sums, Pair scales) {
+    total->left = multiply_add(sums.left, scales.left, total->left);
+    total->right = multiply_add(sums.right, scales.right, total->right);
+}
+
+INLINE void multiply_integer_group(Code code, bool has_zeros, int rows, int panels, Group group, Pair *totals) {
+    IntegerPair sums[TILE_ROWS];
+    FOR_PANELS(p, panels)
+        start_sums(has_zeros, rows, group.roundings, group.header + p * group.panel_bytes, sums + p * rows);
+    const int16_t *x = (const int16_t *)(group.roundings + rows);
+    const char *chunk = group.chunks;
+    do {
+        FOR_PANELS(p, panels) multiply_integer_chunk(code, rows, x, chunk + p * group.panel_bytes, sums + p * rows);
+        x += rows * CHUNK;
+        chunk += chunk_bytes(code);
+    } while (chunk < group.end);
+    FOR_PANELS(p, panels) {
+        const Pair scales = scales_of(group.header + p * group.panel_bytes);
+        FOR_ROWS(r, rows) {
+            const floats left = __builtin_convertvector((ints)sums[p * rows + r].left, floats);
+            const floats right = __builtin_convertvector((ints)sums[p * rows + r].right, floats);
+            const float x_scale = group.roundings[r].scale;
+            add_scaled(&totals[p * rows + r], (Pair){left * x_scale, right * x_scale}, scales);
         }
     }
 }
 
-INLINE floats add_scaled(Code code, words sum, floats scales, float x_scale, floats total) {
-    if (code == FP8) return multiply_add((floats)sum, scales, total);
-    return multiply_add(__builtin_convertvector((ints)sum, floats) * x_scale, scales, total);
-}
-
-INLINE void end_group(Code code, int rows, const Rounding *roundings, const char *group, const GroupSums *sums,
-                      Pair *totals) {
-    const floats left = scales_of(group, 0), right = scales_of(group, 1);
-    FOR_ROWS(r, rows) {
-        const float x_scale = roundings[r].scale;
-        totals[r].left = add_scaled(code, sums[r].left, left, x_scale, totals[r].left);
-        totals[r].right = add_scaled(code, sums[r].right, right, x_scale, totals[r].right);
+INLINE void multiply_fp8_group(int rows, int panels, Group group, Pair *totals) {
+    Pair sums[TILE_ROWS];
+    FOR_ROWS(i, panels * rows) sums[i] = (Pair){{0}, {0}};
+    const float *x = (const float *)(group.roundings + rows);
+    for (const char *chunk = group.chunks; chunk < group.end; chunk += chunk_bytes(FP8), x += rows * CHUNK) {
+        // Through memory, from which a processor may widen float16 twice as fast as from a register.
+        shorts levels[CHUNK][STRIP];
+        UNROLLED for (int input = 0; input < CHUNK; input++) {
+            const CodePlace place = place_of_code(FP8, input, 0);
+            const char *vector = chunk + place.vector * sizeof(shorts);
+            FOR_PANELS(p, panels) levels[input][p] = fp8_levels(vector + p * group.panel_bytes, place.field);
+        }
+        PARTLY_UNROLLED for (int input = 0; input < CHUNK; input++)
+            FOR_PANELS(p, panels) {
+                const Pair weights = pair_of_float16(&levels[input][p]);
+                FOR_ROWS(r, rows) add_products(&sums[p * rows + r], x[r * CHUNK + input], weights);
+            }
+    }
+    FOR_PANELS(p, panels) {
+        const Pair scales = scales_of(group.header + p * group.panel_bytes);
+        FOR_ROWS(r, rows) add_scaled(&totals[p * rows + r], sums[p * rows + r], scales);
     }
 }
 
-#define FOR_PANELS(p, panels) UNROLLED for (int p = 0; p < STRIP; p++) if (p < (panels))
-
 INLINE void multiply_tile(Code code, int rows, int panels, const Matrix *matrix, const char *x, const char *weights,
-                          Lookahead ahead, Pair *totals) {
-    const bool has_zeros = (code == INT4 || code == INT8) && matrix->encoding.has_zeros;
-    const int64_t panel_bytes = quantised_panel_bytes(matrix), bytes = group_bytes(&matrix->encoding);
-    const int64_t header = header_bytes(&matrix->encoding), wanted_bytes = divide_up(bytes * ahead.step, CACHE_LINE);
+                          Lookahead ahead, Pair *restrict totals) {
+    const Encoding encoding = matrix->encoding;
+    const int64_t panel_bytes = quantised_panel_bytes(matrix), bytes = group_bytes(&encoding);
+    const int64_t wanted_bytes = divide_up(bytes * ahead.step, CACHE_LINE);
     const char *row_scales = weights + panel_bytes - sizeof(Pair);
     FOR_ROWS(i, panels * rows) totals[i] = (Pair){{0}, {0}};
-    for (const char *group = weights; group < row_scales; group += bytes, ahead.offset += wanted_bytes) {
+    for (const char *header = weights; header < row_scales; header += bytes, ahead.offset += wanted_bytes) {
         const char *wanted = wanted_panels(ahead, panels, panel_bytes) + ahead.offset;
         for (int64_t line = 0; line < wanted_bytes; line += CACHE_LINE)
             FOR_PANELS(p, panels) prefetch(wanted, p * panel_bytes + line);
 
-        const Rounding *roundings = (const Rounding *)x;
-        x += rows * sizeof(Rounding);
-        GroupSums sums[TILE_ROWS];
-        FOR_PANELS(p, panels) start_group(code, has_zeros, rows, roundings, group + p * panel_bytes, sums + p * rows);
-        const char *chunk = group + header;
-        do {
-            FOR_PANELS(p, panels) {
-                if (code == FP8) multiply_fp8_chunk(rows, (const float *)x, chunk + p * panel_bytes, sums + p * rows);
-                else multiply_integer_chunk(code, rows, (const int16_t *)x, chunk + p * panel_bytes, sums + p * rows);
-            }
-            x += rows * CHUNK * operand_bytes(code);
-        } while ((chunk += chunk_bytes(code)) < group + bytes);
-        FOR_PANELS(p, panels) end_group(code, rows, roundings, group + p * panel_bytes, sums + p * rows, totals + p * rows);
+        const Group group = {(const Rounding *)x, header, header + header_bytes(&encoding), header + bytes, panel_bytes};
+        if (code == FP8) multiply_fp8_group(rows, panels, group, totals);
+        else multiply_integer_group(code, code != FP4 && encoding.has_zeros, rows, panels, group, totals);
+        x += rows * (sizeof(Rounding) + encoding.group_size * operand_bytes(code));
     }
     FOR_ROWS(i, panels * rows) {
         totals[i].left *= load(row_scales + i / rows * panel_bytes);

@@ -10,21 +10,10 @@
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef int16_t signed_shorts __attribute__((vector_size(4 * LANES)));
 
-// The first LANES numbers, or the last.
-INLINE halves half_of(shorts v, int half) {
-#if defined(USE_AVX512)
-    return (halves)(half ? _mm512_extracti64x4_epi64((__m512i)v, 1) : _mm512_castsi512_si256((__m512i)v));
-#elif defined(USE_AVX2)
-    return (halves)(half ? _mm256_extracti128_si256((__m256i)v, 1) : _mm256_castsi256_si128((__m256i)v));
-#else
-    return (halves){v[4 * half], v[4 * half + 1], v[4 * half + 2], v[4 * half + 3]};
-#endif
-}
-
 // Each lane must be an int16.
 INLINE halves narrowed(words v) {
 #if defined(USE_AVX2)
-    return (halves)_mm_packs_epi32((__m128i)half_of((shorts)v, 0), (__m128i)half_of((shorts)v, 1));
+    return (halves)_mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
 #else
     return __builtin_convertvector(v, halves);
 #endif
