@@ -1,12 +1,15 @@
 """Limits, overload, and clients that leave or dawdle."""
 
+import asyncio
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.running import eventually, mishap
+from tests.server.running import PATIENCE_SECONDS, eventually, mishap
+from tokenmill.server.bodies import compute
 
 PATH = "/v1/completions"
 QUICK = {"prompt": [69], "max_tokens": 2}
@@ -63,6 +66,20 @@ def test_a_huge_prompt_stalls_nobody_else(server):
         while not huge.done():
             num_served_meanwhile += server.ask(PATH, QUICK).status == 200
     assert huge.result().status == 200 and num_served_meanwhile >= 5
+
+
+def test_many_huge_bodies_leave_threads_for_others():
+    async def main():
+        release = threading.Event()
+        huge = [asyncio.create_task(compute(2**21, release.wait)) for _ in range(40)]
+        await asyncio.sleep(0)
+        try:
+            assert await asyncio.wait_for(compute(100_000, lambda: "served"), PATIENCE_SECONDS) == "served"
+        finally:
+            release.set()
+            await asyncio.gather(*huge)
+
+    asyncio.run(main())
 
 
 def test_a_stream_of_prompt_scores_stalls_nobody_else(server):

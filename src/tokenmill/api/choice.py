@@ -42,6 +42,11 @@ class Choice:
     def has_news(self) -> bool:
         return len(self.token_ids) > self._num_taken_tokens or (self.finish_reason is not None and not self._end_taken)
 
+    @property
+    def was_taken(self) -> bool:
+        """Whether an earlier output has covered any of its tokens."""
+        return self._num_taken_tokens > 0
+
     def record(self, update: Update) -> None:
         """A stop string may finish the choice before the engine does. The tokens after it are dropped."""
         for position, token_id in enumerate(update.token_ids):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -17,7 +18,11 @@ from tokenmill.server.limits import MAX_BODY_BYTES, MAX_NESTING
 _Schema = TypeVar("_Schema")
 _Result = TypeVar("_Result")
 _QUICK_BYTES = 8192  # work on this much takes a few milliseconds at most, and a thread would only add to it
+_HUGE_BYTES = 2**20  # tokenizing this much takes a second, and over 100 MB
 _RETRY_AFTER_SECONDS = "1"
+
+# Huge pieces of work take turns. Together they would fill the threads that ordinary requests need, and the memory.
+_huge_work = ThreadPoolExecutor(1, "tokenmill-huge")
 
 encode = msgspec.json.Encoder().encode
 
@@ -36,7 +41,9 @@ def error_response(error: Exception) -> Response:
 
 async def compute(num_bytes: int, work: Callable[[], _Result]) -> _Result:
     """Does `work`, whose cost grows with `num_bytes`, in a thread if it is large."""
-    return work() if num_bytes <= _QUICK_BYTES else await asyncio.to_thread(work)
+    if num_bytes <= _QUICK_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_huge_work if num_bytes > _HUGE_BYTES else None, work)
 
 
 async def handle_body(request: Request, schema: type[_Schema], handle: Callable[[_Schema], _Result]) -> _Result:

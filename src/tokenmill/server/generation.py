@@ -81,13 +81,14 @@ class GenerationResponse(Response):
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         writer, index_of = self._generation.writer, {reply: index for index, reply in enumerate(stream.replies)}
-        size = _BYTES_PER_SCORE * sum(map(_count_prompt_scores, stream.replies))  # any chunk may bring them
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for replies in stream:
-                deltas = []
+                deltas, size = [], 0
                 for reply in replies:
                     _check_sound(reply)
+                    if reply.request.params.prompt_logprobs is not None:
+                        size += _BYTES_PER_SCORE * _count_prompt_scores(reply, _count_beginning(reply))
                     deltas.append((index_of[reply], reply.take(delta=True)))
                 frames = await compute(size, partial(_frames, writer, deltas))
                 await send({"type": "http.response.body", "body": frames, "more_body": True})
@@ -114,9 +115,14 @@ def _check_sound(reply: Reply) -> None:
 
 def _count_scores(reply: Reply) -> int:
     generated = sum(len(choice.token_ids) for choice in reply.choices.values())
-    return generated * (reply.request.params.logprobs is not None) + _count_prompt_scores(reply)
+    return generated * (reply.request.params.logprobs is not None) + _count_prompt_scores(reply, len(reply.choices))
 
 
-def _count_prompt_scores(reply: Reply) -> int:
+def _count_beginning(reply: Reply) -> int:
+    """The choices whose next chunk is their first, which holds the prompt's scores."""
+    return sum(choice.has_news and not choice.was_taken for choice in reply.choices.values())
+
+
+def _count_prompt_scores(reply: Reply, num_choices: int) -> int:
     request = reply.request
-    return 0 if request.params.prompt_logprobs is None else len(request.jobs) * len(request.jobs[0].prompt_token_ids)
+    return 0 if request.params.prompt_logprobs is None else num_choices * len(request.jobs[0].prompt_token_ids)
