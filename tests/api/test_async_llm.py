@@ -98,6 +98,16 @@ def test_death_reaches_every_caller(model):
     assert engine.errored and not engine.is_running
 
 
+def test_a_death_before_the_first_request_shows(model):
+    engine = start(model)
+    assert not engine.is_stopped
+    os.kill(engine._engine._child.pid, signal.SIGKILL)
+    eventually(lambda: engine.errored)
+    assert engine.is_stopped and "killed" in str(engine.dead_error)
+    with pytest.raises(EngineDeadError, match="killed"):
+        asyncio.run(engine.check_health())
+
+
 def test_deleting_it_ends_its_process(model):
     engine = start(model)
     asyncio.run(gathered(engine.generate("a", SamplingParams(), "mine")))

@@ -53,8 +53,18 @@ def test_a_drain_can_be_cut_short(start_server, timeout, num_signals):
         for _ in range(num_signals):
             server.process.send_signal(signal.SIGINT)
             eventually(lambda: refuses_connections(server))
-        assert "Send it again" in events(running)[-1]["error"]["message"]
+        error = events(running)[-1]["error"]
+        assert error["code"] == 503 and "Send it again" in error["message"]
     assert server.wait() == 0 and "Traceback" not in server.log
+
+
+def test_a_body_that_never_comes_does_not_spoil_the_exit(start_server):
+    server = start_server("--shutdown-timeout", 0)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 100"
+        server.process.terminate()
+        assert server.wait() == 0 and "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(

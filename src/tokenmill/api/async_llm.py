@@ -121,18 +121,24 @@ class AsyncLLM:
     async def check_health(self) -> None:
         """Raises EngineDeadError if the engine has ended."""
         self._engine.attach()
+        if (death := self.dead_error) is not None:
+            raise death
 
     @property
     def errored(self) -> bool:
-        return self._engine.failure is not None
+        return self.dead_error is not None
 
     @property
     def is_running(self) -> bool:
         return not self.errored
 
     @property
+    def is_stopped(self) -> bool:
+        return self.errored
+
+    @property
     def dead_error(self) -> EngineDeadError | None:
-        return self._engine.failure
+        return self._engine.death()
 
     def shutdown(self) -> None:
         """Ends the engine's process. Running requests raise EngineDeadError."""

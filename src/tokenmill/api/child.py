@@ -41,6 +41,10 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
+    def death(self) -> EngineDeadError | None:
+        """Asks the system, so it needs no event loop."""
+        return None if self._process.poll() is None else EngineDeadError(self._cause_of_death())
+
     def start(self, config: EngineConfig) -> link.Ready:
         """Waits for the weights to load. What stops them raises the error that it would in this process."""
         arguments = vars(config.args) | {"hf_overrides": None}  # already applied, and it may be a function

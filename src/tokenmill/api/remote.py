@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from tokenmill import link
@@ -97,13 +98,17 @@ class RemoteEngine:
     def num_jobs(self) -> int:
         return len(self._jobs)
 
+    def death(self) -> EngineDeadError | None:
+        """`failure`, or a death that no event loop has heard of yet."""
+        return self.failure or self._child.death()
+
     def unfinished_jobs(self) -> Iterator[JobProgress]:
         return (progress for _, _, progress in self._jobs.values())
 
     def attach(self) -> None:
         """Moves to the running event loop, on which even an idle engine's death is then noticed at once."""
         if self.failure is not None:
-            raise EngineDeadError(str(self.failure))
+            raise copy(self.failure)
         if not self._child.is_listening_here():
             self._watchdog = None
             self._child.listen(self._hear, self.close)
@@ -153,12 +158,12 @@ class RemoteEngine:
             return
         self.failure = reason or EngineDeadError("The engine was shut down; start a new one.")
         for stream, _, _ in self._jobs.values():
-            stream.fail(EngineDeadError(str(self.failure)))
+            stream.fail(copy(self.failure))
         self._jobs.clear()
         answers: list[asyncio.Future[Any]] = [*self._resets, *self._loads]
         for answer in answers:
             if not answer.done():
-                answer.set_exception(EngineDeadError(str(self.failure)))
+                answer.set_exception(copy(self.failure))
         self._child.close()
         for observer in self.observers:
             observer.died(self.failure)

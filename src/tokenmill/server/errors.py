@@ -19,6 +19,10 @@ class ApiError(Exception):
         self.kind = kind or _TYPES.get(status) or HTTPStatus(status).phrase
 
 
+class StoppedError(EngineDeadError):
+    """The engine was ended on purpose, so another server may take the request."""
+
+
 class ErrorInfo(msgspec.Struct):
     message: str
     type: str
@@ -42,7 +46,7 @@ def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ValidationError):
         return ApiError(400, str(error), parameter=error.parameter)
     if isinstance(error, EngineDeadError):
-        return ApiError(500, str(error))
+        return ApiError(503 if isinstance(error, StoppedError) else 500, str(error))
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
     return ApiError(500, "The server failed on this request; its log has the cause.")

@@ -27,6 +27,7 @@ from tokenmill.server import listener
 from tokenmill.server.adapters import check_modules
 from tokenmill.server.app import connect, create_app
 from tokenmill.server.connection import Connection
+from tokenmill.server.errors import StoppedError
 from tokenmill.server.service import Service
 
 LINGER_SECONDS = 2  # after the engine's death, so that a probe can see the 503
@@ -72,6 +73,8 @@ class _Relay(logging.Handler):
     """Passes uvicorn's warnings and errors to our log. Its other lines say nothing that ours do not."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
+            return  # a client outstayed the drain, and another line counts those
         logger.log(record.levelno, "%s", record.getMessage().strip(), exc_info=record.exc_info)
 
 
@@ -146,4 +149,4 @@ class _Server(uvicorn.Server, Observer):
 
     def _end_engine(self) -> None:
         self._is_ending_engine = True
-        self.service.engine.close(EngineDeadError("The server stopped before this request finished. Send it again."))
+        self.service.engine.close(StoppedError("The server stopped before this request finished. Send it again."))
