@@ -76,6 +76,8 @@ EDITS = [
     {"repetition_penalty": 0.4},
     {"allowed_token_ids": [7, 8, 9], "frequency_penalty": 0.7},
     {"presence_penalty": -2},
+    {"allowed_token_ids": list(range(60, 331)), "logit_bias": {5: 100, 70: 3.0}, "repetition_penalty": 1.5},
+    {"logit_bias": {token: token % 7 - 3.0 for token in range(3, 300)}},
     {
         "allowed_token_ids": list(range(3, 9)),
         "logit_bias": {3: 3.0, 4: -3.0, 100: 100},

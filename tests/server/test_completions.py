@@ -3,6 +3,7 @@
 import pytest
 
 TEXT = "The quick brown fox"
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this whole route
 
 
 def ids_of(server, text):

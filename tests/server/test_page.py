@@ -117,7 +117,7 @@ def test_markup_stays_text_and_fits_a_phone(page, server):
 def test_a_refused_message_comes_back_with_the_reason(page, server):
     page.goto(server.url)
     send(page, "long " * 300)
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("max_model_len is 256.*start a new chat"))
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("context length is 256.*start a new chat"))
     expect(page.locator("#message")).to_have_value("long " * 300)
     expect(page.locator(".turn")).to_have_count(0)
 

@@ -39,7 +39,8 @@ class Stream:
         self._changed: dict[Reply, None] = {}
         self._num_unfinished = len(replies)
         self._failure: Exception | None = None
-        self._woken = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._woken: asyncio.Future[None] | None = None  # an Event would cost a tenth of each chunk's time
 
     def __aiter__(self) -> "Stream":
         return self
@@ -50,8 +51,8 @@ class Stream:
                 raise self._failure
             if self._num_unfinished == 0:
                 raise StopAsyncIteration
-            self._woken.clear()
-            await self._woken.wait()
+            self._woken = self._loop.create_future()
+            await self._woken
         changed, self._changed = list(self._changed), {}
         return changed
 
@@ -59,12 +60,16 @@ class Stream:
         self._num_unfinished -= reply.finished
         if self._incremental or reply.finished:
             self._changed[reply] = None
-            self._woken.set()
+            self._wake()
 
     def fail(self, error: Exception) -> None:
         self._failure = error
         with suppress(RuntimeError):  # its reader's event loop may be closed by now
-            self._woken.set()
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
 
 
 class RemoteEngine:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenmill.api.choice import Choice, logprobs_at
 from tokenmill.api.intake import Request
 from tokenmill.outputs import PromptLogprobs, RequestMetrics, RequestOutput
-from tokenmill.plan import Update
+from tokenmill.plan import TokenScore, Update
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -20,7 +20,8 @@ class Reply:
         self._num_unfinished = len(request.jobs)
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._metrics = RequestMetrics(request.arrival_time)  # replaced, never changed: earlier outputs hold it
-        self._prompt_logprobs: PromptLogprobs | None = None
+        self._prompt_scores: list[TokenScore] | None = None
+        self._prompt_logprobs: PromptLogprobs | None = None  # made from those when they are wanted
         self._num_cached_tokens = 0
 
     def record(self, update: Update) -> Choice:
@@ -37,8 +38,16 @@ class Reply:
                 self.finished, self._metrics = True, replace(self._metrics, finished_time=time.time())
         return choice
 
+    def prepare_prompt_logprobs(self) -> None:
+        """The slow part of the first `take`. Another thread may do it while this one records later updates."""
+        if self._prompt_scores is not None:
+            scored = zip(self.request.jobs[0].prompt_token_ids[1:], self._prompt_scores, strict=True)
+            self._prompt_logprobs = [None, *(logprobs_at(token, score, self._tokenizer) for token, score in scored)]
+            self._prompt_scores = None
+
     def take(self, *, delta: bool = False) -> RequestOutput:
         """The output so far, or with `delta` only what came since the last call."""
+        self.prepare_prompt_logprobs()
         output = RequestOutput(
             request_id=self.request.id,
             prompt=self.request.prompt,
@@ -62,7 +71,4 @@ class Reply:
         if choice.index > 0:  # the first choice speaks for the prompt: the others find its blocks in the cache
             return
         self._num_cached_tokens = update.num_cached_tokens
-        job = self.request.jobs[0]
-        if job.sampling.prompt_logprobs is not None and update.finish_reason not in ("error", "abort"):
-            scored = zip(job.prompt_token_ids[1:], update.prompt_scores or (), strict=True)
-            self._prompt_logprobs = [None, *(logprobs_at(token, score, self._tokenizer) for token, score in scored)]
+        self._prompt_scores = update.prompt_scores

@@ -1,7 +1,8 @@
 """Allowed ids, biases, minimum lengths, penalties and bad words, applied to logits in vLLM's order.
 
 Each edit touches a short list of *cells*, `row * vocabulary + token id`, worked out afresh from the plan. A job's
-last token may still be pending, so whatever depends on its value is decided on the device.
+last token may still be pending, so whatever depends on its value is decided on the device. Long lists of
+allowed ids and biases are instead made into a row of offsets, once.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 from tokenmill.kernels.interface import Kernels
 from tokenmill.plan import Chunk, Ints, LogitEdits
 from tokenmill.runner.transfer import upload
+
+LONG_LIST = 256  # ids
 
 
 class _Row(NamedTuple):
@@ -29,6 +32,7 @@ class LogitEditor:
         self._device = kernels.device
         self._vocab_size = vocab_size
         self._drawn = drawn  # the previous step's draws, until this step's sampler overwrites them
+        self._offsets: dict[int, tuple[LogitEdits, Tensor]] = {}  # by the identity of the last step's long edits
 
     def apply(self, logits: Tensor, drawing: Sequence[Chunk]) -> None:
         rows = [
@@ -36,8 +40,25 @@ class LogitEditor:
             for number, chunk in enumerate(drawing)
             if chunk.job.sampling.edits is not None and chunk.history is not None
         ]
-        for edit in (self._allow, self._bias, self._hold_back_ending, self._penalize, self._ban_bad_words):
+        self._add_offsets(logits, [row for row in rows if _is_long(row.edits)])
+        short = [row for row in rows if not _is_long(row.edits)]
+        self._allow(logits, short)
+        self._bias(logits, short)
+        for edit in (self._hold_back_ending, self._penalize, self._ban_bad_words):
             edit(logits, rows)
+
+    def _add_offsets(self, logits: Tensor, rows: list[_Row]) -> None:
+        known, self._offsets = self._offsets, {}
+        for row in rows:
+            key = id(row.edits)
+            known[key] = self._offsets[key] = known.get(key) or (row.edits, self._offsets_of(row.edits))
+            logits[row.number] += known[key][1]
+
+    def _offsets_of(self, edits: LogitEdits) -> Tensor:
+        offsets = np.full(self._vocab_size, 0 if edits.allowed_token_ids is None else -np.inf, np.float32)
+        offsets[list(edits.allowed_token_ids or ())] = 0
+        offsets[list(edits.logit_bias)] += np.array(list(edits.logit_bias.values()), np.float32)
+        return upload(offsets, np.float32, self._device)
 
     def _allow(self, logits: Tensor, rows: list[_Row]) -> None:
         if allowed := {row.number: ids for row in rows if (ids := row.edits.allowed_token_ids) is not None}:
@@ -102,3 +123,7 @@ class LogitEditor:
         if len(resolved):
             self._kernels.fill_pending(resolved, self._drawn)
         return resolved
+
+
+def _is_long(edits: LogitEdits) -> bool:
+    return len(edits.allowed_token_ids or ()) + len(edits.logit_bias) > LONG_LIST

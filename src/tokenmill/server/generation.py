@@ -86,11 +86,12 @@ class GenerationResponse(Response):
             async for replies in stream:
                 deltas, size = [], 0
                 for reply in replies:
-                    _check_sound(reply)
-                    if reply.request.params.prompt_logprobs is not None:
+                    if reply.request.params.prompt_logprobs is not None and _count_beginning(reply):
+                        await compute(_BYTES_PER_SCORE * _count_prompt_scores(reply, 1), reply.prepare_prompt_logprobs)
                         size += _BYTES_PER_SCORE * _count_prompt_scores(reply, _count_beginning(reply))
+                    _check_sound(reply)
                     deltas.append((index_of[reply], reply.take(delta=True)))
-                frames = await compute(size, partial(_frames, writer, deltas))
+                frames = await compute(size, partial(_frames, writer, deltas)) if size else _frames(writer, deltas)
                 await send({"type": "http.response.body", "body": frames, "more_body": True})
             last_events = writer.last_events()
         except (ApiError, EngineDeadError) as error:  # the status has gone out, so the error is a frame

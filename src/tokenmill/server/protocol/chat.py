@@ -31,6 +31,8 @@ class ChatRequest(GenerationFields, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     return_prompt_text: bool | None = None
     functions: Any = None
+    function_call: Any = None
+    modalities: list[Literal["text"]] | None = None
     audio: Any = None
     web_search_options: Any = None
 
@@ -129,6 +131,8 @@ def prepare(service: Service, headers: Mapping[str, str], body: ChatRequest) -> 
 
 
 def _check_combinations(body: ChatRequest) -> None:
+    if body.function_call not in (None, "none", "auto"):
+        raise ValidationError("function_call is not supported. Remove it.", parameter="function_call")
     if body.top_logprobs and not body.logprobs:
         raise ValidationError("top_logprobs needs logprobs. Set logprobs to true.", parameter="top_logprobs")
     if body.stream and body.prompt_logprobs is not None:

@@ -48,7 +48,7 @@ class SamplingFields(Struct, kw_only=True):
     bad_words: list[str] | None = None
     min_tokens: int | None = None
     stop: str | Annotated[list[str], Meta(max_length=limits.MAX_STOP_STRINGS)] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -164,6 +164,8 @@ def admit(
     """`add_special_tokens` is the route's default."""
     count = len(prompts)
     service.check_room(count * params.n)
+    if (size := count * params.n * sum(map(len, params.bad_words or ()))) > limits.MAX_BAD_WORD_CHARACTERS:
+        raise checks.refusal("bad_words", f"at most {limits.MAX_BAD_WORD_CHARACTERS} characters over all choices", size)
     if body.add_special_tokens is not None:
         add_special_tokens = body.add_special_tokens
     tokenization = Tokenization(add_special_tokens, truncation_side=body.truncation_side)
