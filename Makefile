@@ -61,5 +61,5 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(OLDEST_VENV)/.installed: $(BUILD_INPUTS) constraints/oldest.txt
 	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet --constraint constraints/oldest.txt \
-		--editable . transformers pytest hypothesis scipy openai
+		--editable ".[otel]" transformers pytest hypothesis scipy openai
 	@touch $@

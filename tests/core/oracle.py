@@ -5,9 +5,12 @@ import random
 import torch
 import transformers
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+
 
 def load_oracle(folder, dtype=torch.float32, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+    options = {"torch_dtype" if IS_VERSION_4 else "dtype": dtype}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device).eval()
 
 
 def random_prompts(lengths, vocab_size=300, seed=0):

@@ -5,6 +5,7 @@ import torch
 
 from tests.checkpoints import FAMILIES, tiny_checkpoint
 from tests.core.oracle import (
+    IS_VERSION_4,
     all_tokens,
     errors_against,
     load_oracle,
@@ -16,6 +17,8 @@ from tokenmill import LLM, SamplingParams
 
 
 def rope(kind, **settings):
+    if IS_VERSION_4:
+        return {"rope_theta": 500.0, "rope_scaling": {"rope_type": kind, **settings}}
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 

@@ -58,7 +58,7 @@ def check_accuracy(llm, device, exact, matrices):
 def plain_parts_of(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     vars(config).pop("quantization_config", None)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
     tensors = load_file(folder / "model.safetensors")
     model.load_state_dict({name: tensors[name] for name in tensors if "norm" in name or "embed" in name}, strict=False)
     return model
