@@ -55,6 +55,8 @@ def check_under_pressure(llm, oracle, prompts):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_matches_transformers(make_llm, tmp_path, variant):
+    if IS_VERSION_4 and variant in ("llama-yarn-tuned", "qwen2-window", "gpt2-scaled"):
+        pytest.skip("transformers 4 treats one of these settings otherwise than 5, which we follow")
     family, settings = VARIANTS[variant]
     folder = tiny_checkpoint(family, tmp_path, **settings)
     llm = make_llm(folder, max_num_batched_tokens=23, num_gpu_blocks_override=11, async_scheduling=True)
