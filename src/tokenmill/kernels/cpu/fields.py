@@ -30,6 +30,7 @@ NO_ADAPTERS: Fields = {
     "up_bytes": 0,
     "gains": None,
     "changes": None,
+    "change_stride": 0,
     "workspace": None,
     "workspace_bytes": 0,
 }
@@ -81,6 +82,7 @@ def of_adapters(adapters: Adapters, inputs: int, changes: Tensor, workspace: Ten
         "up_bytes": slots.up[0].nbytes,
         "gains": slots.gains,
         "changes": changes,
+        "change_stride": changes.shape[1],
         "workspace": workspace,
         "workspace_bytes": workspace[0].nbytes,
     }

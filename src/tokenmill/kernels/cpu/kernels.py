@@ -246,7 +246,9 @@ class CpuKernels(Kernels):
         ranks = slots.down.shape[1] // padded_inputs  # of all parts, in whole strips
         band_size = ranks if one_hot else padded_inputs + ranks
         workspace = self._empty(self.threads, self.variant.tile_rows, band_size)
-        return fields.of_adapters(adapters, inputs, self._empty(rows_at_once, sum(slots.parts)), workspace)
+        # An odd number of cache lines to a row, so that a column of changes does not crowd into one set of the cache.
+        changes = self._empty(rows_at_once, round_up(sum(slots.parts), 32) + 16)
+        return fields.of_adapters(adapters, inputs, changes, workspace)
 
     def _empty(self, *shape: int) -> Tensor:
         recording = recording_on(self._pool)

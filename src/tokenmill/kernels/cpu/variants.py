@@ -29,15 +29,18 @@ class Variant(NamedTuple):
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
-_BF16 = (*_AVX512, "avx512bf16")
+_VNNI = (*_AVX512, "avx512vnni")
+_BF16 = (*_VNNI, "avx512bf16")
+_VNNI_MACROS = ("USE_AVX512", "USE_VNNI")
 
 # Best first. On the Xeons that have AMX, vdpbf16ps gives only 0.6 of the speed of plain float32 multiply-adds.
 VARIANTS = {
     variant.name: variant
     for variant in (
         Variant(
-            "avx512_bf16", "AVX-512 BF16", True, 16, 12, "x86_64", _BF16, ("USE_AVX512", "USE_BF16_DOT"), "amxtile"
+            "avx512_bf16", "AVX-512 BF16", True, 16, 12, "x86_64", _BF16, (*_VNNI_MACROS, "USE_BF16_DOT"), "amxtile"
         ),
+        Variant("avx512_vnni", "AVX-512 VNNI", False, 16, 12, "x86_64", _VNNI, _VNNI_MACROS),
         Variant("avx512", "AVX-512", True, 16, 12, "x86_64", _AVX512, ("USE_AVX512",)),
         Variant("avx2", "AVX2", True, 8, 6, "x86_64", _AVX2, ("USE_AVX2",)),
         Variant("neon", "NEON", True, 4, 8, "aarch64", (), ("USE_NEON",)),

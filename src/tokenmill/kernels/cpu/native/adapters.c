@@ -84,7 +84,7 @@ void compute_changes(const Linear *op, int64_t run, int64_t first_row, int64_t r
         float *changes[TILE_ROWS];
         for (int64_t r = 0; r < inputs.rows; r++) {
             arrange_dense(&down, &op->norm, op->x + tokens[first + r] * down.inputs, inputs, r);
-            changes[r] = adapters->changes + (tokens[first + r] - first_row) * adapters->outputs;
+            changes[r] = adapters->changes + (tokens[first + r] - first_row) * adapters->change_stride;
         }
         shrink(&down, inputs, ranks);
         expand(adapters, slot, ranks, changes);
@@ -104,10 +104,11 @@ void adapt_embedding(const Adapters *adapters, int64_t token, int64_t id, float 
         const char *weights = panel + place_in_panel(down.dtype, id, rank % PANEL) * size_of(down.dtype);
         store_in_band(down.dtype, ranks, 0, rank, gather(down.dtype, weights, stride, LANES));
     }
-    float *change = adapters->changes + thread.index * size;
+    float *change = adapters->changes + thread.index * adapters->change_stride;
     expand(adapters, slot, ranks, &change);
+    const Adaptation adaptation = adaptation_of(adapters, token, thread.index);
     for (int64_t i = 0; i < size; i += LANES) {
         const floats plain = load_first(embedding + i, size - i);
-        store_first(embedding + i, adapted(adapters, slot, thread.index, i, size - i, plain), size - i);
+        store_first(embedding + i, adapted(adaptation, (Outputs){i, size - i}, plain), size - i);
     }
 }

@@ -4,8 +4,7 @@
 // a multiple of LANES. `up` is one for each part, end to end. So work and memory follow the slot's own ranks.
 #pragma once
 
-#include "operations.h"
-#include "vector.h"
+#include "panel.h"
 
 enum { RUN = 16 };  // places of the routing's tiles that one thread takes at a time; it divides every tile
 
@@ -15,10 +14,23 @@ INLINE int64_t slot_of(const Adapters *adapters, int64_t token) {
     return slot >= 0 && adapters->rank_bounds[slot * (parts + 1) + parts] > 0 ? slot : -1;
 }
 
-// One vector of a product from `output`, whose change is in row `row` of `changes`.
-INLINE floats adapted(const Adapters *adapters, int64_t slot, int64_t row, int64_t output, int64_t count, floats y) {
-    const floats change = load_first(adapters->changes + row * adapters->outputs + output, count);
-    return (y + change) * load_first(adapters->gains + slot * adapters->outputs + output, count);
+// What one token's adapter does to each output.
+typedef struct {
+    const float *change;  // null: nothing
+    const float *gains;
+} Adaptation;
+
+// For a token whose change is in row `row` of `changes`.
+INLINE Adaptation adaptation_of(const Adapters *adapters, int64_t token, int64_t row) {
+    const int64_t slot = slot_of(adapters, token);
+    if (slot < 0) return (Adaptation){NULL, NULL};
+    return (Adaptation){adapters->changes + row * adapters->change_stride, adapters->gains + slot * adapters->outputs};
+}
+
+// One vector of the product.
+INLINE floats adapted(Adaptation adaptation, Outputs outputs, floats y) {
+    const floats change = load_first(adaptation.change + outputs.first, outputs.count);
+    return (y + change) * load_first(adaptation.gains + outputs.first, outputs.count);
 }
 
 // For those of a run's tokens that are among the `rows` from `first_row`, whose change is the first of `changes`.

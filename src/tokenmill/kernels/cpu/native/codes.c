@@ -3,7 +3,7 @@
 
 // One column's first `count` codes of a chunk, which lie `stride` apart. It writes the column's numbers in full.
 INLINE void pack_chunk(Code code, const uint8_t *codes, int64_t stride, int64_t count, int column, uint16_t *chunk) {
-    uint16_t numbers[CHUNK] = {0};  // each at the first input that it holds
+    uint16_t numbers[CHUNK] = {0};             // each at the first input that it holds
     const int spacing = code == FP8 ? 1 : 2;  // of the inputs that share a number
     UNROLLED for (int input = 0; input < CHUNK; input++) {
         const int field = place_of_code(code, input, 0).field;
@@ -33,7 +33,7 @@ INLINE void pack_group(Code code, const PackCodes *op, const int64_t *outputs, i
         const int64_t count = op->matrix.inputs - input;
         for (int column = 0; column < PANEL; column++) {
             const uint8_t *codes = op->codes + outputs[column] * output_stride + input * stride;
-            if (count >= CHUNK) pack_chunk(code, codes, stride, CHUNK, column, (uint16_t *)chunk);
+            if (count >= CHUNK) pack_chunk(code, codes, stride, CHUNK, column, (uint16_t *)chunk);  // with no tests
             else pack_chunk(code, codes, stride, count, column, (uint16_t *)chunk);
         }
         chunk += chunk_bytes(code);
@@ -75,10 +75,10 @@ INLINE void dequantise_column(Code code, const Matrix *table, const char *group,
     const float row_scale = ((const float *)(group + count_groups(table) * group_bytes(encoding)))[column];
     for (int64_t first = 0; first < table->inputs; first += encoding->group_size, group += group_bytes(encoding)) {
         const float scale = at_column(scales_of(group), column) * row_scale;
-        const float zero_point = encoding->has_zeros ? zero_points_of(group, side)[lane] : default_zero_point(code);
+        const float zero = encoding->has_zeros ? zero_points_of(group, side)[lane] : default_zero_point(code);
         for (int i = 0; i < min(encoding->group_size, table->inputs - first); i++) {
             const int64_t input = encoding->order ? encoding->order[first + i] : first + i;
-            out[input] = (level_at(code, group + header_bytes(encoding), i, column) - zero_point) * scale;
+            out[input] = (level_at(code, group + header_bytes(encoding), i, column) - zero) * scale;
         }
     }
 }

@@ -43,7 +43,8 @@ INLINE void multiply_tile(DType dtype, int rows, int panels, const char *x, cons
     Pair sums[TILE_ROWS];
     FOR_ROWS(i, panels * rows) sums[i] = (Pair){{0}, {0}};
     for (const char *end = weights + panel_bytes; weights < end; x += (rows - 1) * LANES * x_size) {
-        const char *wanted = wanted_panels(ahead, panels, panel_bytes);
+        // Past the end of its panel, each stream goes on in the panel that will take its place.
+        const char *wanted = ahead.panels + (ahead.offset < panel_bytes ? 0 : (panels - 1) * panel_bytes);
         UNROLLED for (int line = 0; line < LANES * input_bytes; line += CACHE_LINE, ahead.offset += ahead.step)
             for (int p = 0; p < panels; p++) prefetch(wanted, p * panel_bytes + ahead.offset);
         PARTLY_UNROLLED for (int input = 0; input < LANES; input += inputs_per_step) {
@@ -59,7 +60,8 @@ INLINE void multiply_tile(DType dtype, int rows, int panels, const char *x, cons
 void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, Lookahead ahead, Pair *out) {
     const int64_t bytes = panel_bytes(matrix);
     WITH_DTYPE(matrix->dtype, WITH_ROWS(band.rows, {
-        if (panels_at_once(ROWS) == 1 || panels == 1) multiply_tile(DTYPE, ROWS, 1, band.x, weights, bytes, ahead, out);
-        else multiply_tile(DTYPE, ROWS, STRIP, band.x, weights, bytes, ahead, out);
+        const bool whole_strip = panels_at_once(ROWS) == STRIP && panels == STRIP;
+        if (whole_strip) multiply_tile(DTYPE, ROWS, STRIP, band.x, weights, bytes, ahead, out);
+        else multiply_tile(DTYPE, ROWS, 1, band.x, weights, bytes, ahead, out);
     }));
 }

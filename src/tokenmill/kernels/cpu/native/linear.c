@@ -40,15 +40,27 @@ static void prepare_item(const void *context, int64_t item, Thread thread) {
         (is_quantised(&op->matrix) ? arrange_quantised : arrange_dense)(&op->matrix, &op->norm, row, band, r);
 }
 
-// Changes one panel's sums for the `rows` rows from the block's row `start`.
-static void adapt_panel(const Block *block, int64_t start, int64_t rows, Pair *sums, int64_t panel) {
-    const Adapters *adapters = &block->op->adapters;
-    const Outputs left = outputs_of(&block->op->matrix, panel, 0), right = outputs_of(&block->op->matrix, panel, 1);
+// Looks up a band's adapters, and prefetches their part of a strip, which arrives while the tiles are computed.
+static void find_adaptations(const Block *block, int64_t start, int64_t rows, int64_t first_panel, Adaptation *found) {
+    const Linear *op = block->op;
+    const int64_t left = outputs_of(&op->matrix, first_panel, 0).first;
+    const int64_t right = op->matrix.gated ? left + op->matrix.width : left + STRIP * LANES;
     for (int64_t r = 0; r < rows; r++) {
-        const int64_t slot = slot_of(adapters, block->first_row + start + r);
-        if (slot < 0) continue;
-        sums[r].left = adapted(adapters, slot, start + r, left.first, left.count, sums[r].left);
-        sums[r].right = adapted(adapters, slot, start + r, right.first, right.count, sums[r].right);
+        found[r] = adaptation_of(&op->adapters, block->first_row + start + r, start + r);
+        if (!found[r].change) continue;
+        UNROLLED for (size_t line = 0; line < STRIP * sizeof(floats); line += CACHE_LINE) {
+            prefetch(found[r].change + left, line), prefetch(found[r].change + right, line);
+            prefetch(found[r].gains + left, line), prefetch(found[r].gains + right, line);
+        }
+    }
+}
+
+static void adapt_panel(const Matrix *matrix, const Adaptation *adaptations, int64_t rows, Pair *sums, int64_t panel) {
+    const Outputs left = outputs_of(matrix, panel, 0), right = outputs_of(matrix, panel, 1);
+    for (int64_t r = 0; r < rows; r++) {
+        if (!adaptations[r].change) continue;
+        sums[r].left = adapted(adaptations[r], left, sums[r].left);
+        sums[r].right = adapted(adaptations[r], right, sums[r].right);
     }
 }
 
@@ -73,55 +85,62 @@ INLINE void finish_vector(const Linear *op, int64_t first_row, int64_t rows, con
     }
 }
 
-static void finish_panel(const Block *block, int64_t start, int64_t rows, Pair *sums, int64_t panel) {
-    const Linear *op = block->op;
+static void finish_panel(const Linear *op, int64_t first_row, int64_t rows, const Pair *sums, int64_t panel) {
     const int64_t column = panel * panel_width(&op->matrix);
-    if (op->adapters.token_slots) adapt_panel(block, start, rows, sums, panel);
-    finish_vector(op, block->first_row + start, rows, sums, false, column);
-    if (!op->matrix.gated) finish_vector(op, block->first_row + start, rows, sums, true, column + LANES);
+    finish_vector(op, first_row, rows, sums, false, column);
+    if (!op->matrix.gated) finish_vector(op, first_row, rows, sums, true, column + LANES);
 }
 
-// A lone band is bound by memory. Several share the fetching of the next strip.
+// Bands share the fetching of the next strip. A lone band on floats does better to look only a little way ahead.
 static Lookahead lookahead_of(const Block *block, int64_t band, const char *weights) {
-    if (block->bands == 1) return just_ahead(weights, panels_at_once(block->rows));
+    if (block->bands == 1 && !is_quantised(&block->op->matrix)) return just_ahead(weights, panels_at_once(block->rows));
     return (Lookahead){weights + STRIP * block->panel_bytes, block->panel_bytes * band / block->bands,
                        divide_up(CACHE_LINE, block->bands)};
+}
+
+static void multiply_strip(const Block *block, int64_t index, int64_t first_panel) {
+    const Linear *op = block->op;
+    const Band band = band_of(block, index);
+    const int64_t start = start_of_band(block, index);
+    const int panels = panels_at_once(band.rows);
+    const bool has_adapters = op->adapters.token_slots;
+    Adaptation adaptations[TILE_ROWS];
+    if (has_adapters) find_adaptations(block, start, band.rows, first_panel, adaptations);
+    for (int64_t panel = first_panel; panel < first_panel + STRIP; panel += panels) {
+        const char *weights = op->matrix.data + panel * block->panel_bytes;
+        const Lookahead ahead = lookahead_of(block, index, weights);
+        Pair sums[TILE_ROWS];
+        if (is_quantised(&op->matrix)) multiply_quantised(&op->matrix, band, weights, ahead, sums);
+        else multiply_dense(&op->matrix, band, weights, panels, ahead, sums);
+        for (int p = 0; p < panels; p++) {
+            if (has_adapters) adapt_panel(&op->matrix, adaptations, band.rows, sums + p * band.rows, panel + p);
+            finish_panel(op, block->first_row + start, band.rows, sums + p * band.rows, panel + p);
+        }
+    }
 }
 
 static void multiply_item(const void *context, int64_t item, Thread thread) {
     (void)thread;
     const Block *block = context;
-    const Matrix *matrix = &block->op->matrix;
-    const int64_t first_panel = item / block->items_per_strip * STRIP;
     const int64_t first_band = item % block->items_per_strip * BANDS_PER_ITEM;
-    for (int64_t index = first_band; index < min(first_band + BANDS_PER_ITEM, block->bands); index++) {
-        const Band band = band_of(block, index);
-        const int64_t start = start_of_band(block, index);
-        const int panels = panels_at_once(band.rows);
-        for (int64_t panel = first_panel; panel < first_panel + STRIP; panel += panels) {
-            const char *weights = matrix->data + panel * block->panel_bytes;
-            Pair sums[TILE_ROWS];
-            const Lookahead ahead = lookahead_of(block, index, weights);
-            if (is_quantised(matrix)) multiply_quantised(matrix, band, weights, ahead, sums);
-            else multiply_dense(matrix, band, weights, panels, ahead, sums);
-            for (int p = 0; p < panels; p++) finish_panel(block, start, band.rows, sums + p * band.rows, panel + p);
-        }
-    }
+    for (int64_t index = first_band; index < min(first_band + BANDS_PER_ITEM, block->bands); index++)
+        multiply_strip(block, index, item / block->items_per_strip * STRIP);
 }
 
 void op_linear(Pool *pool, const void *arguments, int64_t rows) {
     const Linear *op = arguments;
     const Matrix *matrix = &op->matrix;
     const int64_t blocks = divide_up(rows, op->workspace_rows);
+    const bool quantised = is_quantised(matrix);
     Block block = {
         .op = op,
-        .row_bytes = is_quantised(matrix) ? quantised_row_bytes(matrix) : dense_row_bytes(matrix->dtype, matrix->inputs),
-        .panel_bytes = is_quantised(matrix) ? quantised_panel_bytes(matrix) : panel_bytes(matrix),
+        .row_bytes = quantised ? quantised_row_bytes(matrix) : dense_row_bytes(matrix->dtype, matrix->inputs),
+        .panel_bytes = quantised ? quantised_panel_bytes(matrix) : panel_bytes(matrix),
     };
     for (int64_t index = 0; index < blocks; index++) {
         block.first_row = start_of_part(index, blocks, rows);
         block.rows = start_of_part(index + 1, blocks, rows) - block.first_row;
-        block.bands = divide_up(block.rows, TILE_ROWS);
+        block.bands = divide_up(block.rows, quantised ? QUANTISED_TILE_ROWS : TILE_ROWS);
         block.items_per_strip = divide_up(block.bands, BANDS_PER_ITEM);
         parallel_for(pool, block.bands + op->adapters.num_places / RUN, prepare_item, &block);
         parallel_for(pool, count_strips(matrix) * block.items_per_strip, multiply_item, &block);

@@ -57,7 +57,8 @@ typedef struct {
     char *up;  // [slots][up_bytes]
     int64_t up_bytes;
     const float *gains;  // [slots][outputs]
-    float *changes;      // [the rows that are worked on at once][outputs]
+    float *changes;      // [the rows that are worked on at once][change_stride]
+    int64_t change_stride;
     char *workspace;     // [threads][workspace_bytes], for a band of inputs and a band of ranks
     int64_t workspace_bytes;
 } Adapters;

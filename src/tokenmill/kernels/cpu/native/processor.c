@@ -34,6 +34,7 @@ EXPORT bool processor_has(const char *feature) {
         {"fma", 1, 0, ECX, 12, YMM},      {"f16c", 1, 0, ECX, 29, YMM},     {"avx2", 7, 0, EBX, 5, YMM},
         {"avx512f", 7, 0, EBX, 16, ZMM},  {"avx512dq", 7, 0, EBX, 17, ZMM}, {"avx512bw", 7, 0, EBX, 30, ZMM},
         {"avx512vl", 7, 0, EBX, 31, ZMM}, {"avx512bf16", 7, 1, EAX, 5, ZMM}, {"amxtile", 7, 0, EDX, 24, ZMM},
+        {"avx512vnni", 7, 0, ECX, 11, ZMM},
     };
     for (size_t i = 0; i < sizeof features / sizeof *features; i++)
         if (strcmp(feature, features[i].name) == 0)

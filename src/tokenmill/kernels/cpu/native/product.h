@@ -19,15 +19,10 @@ typedef struct {
 // A few rows take several panels at once: that keeps more sums in flight, and more streams coming from memory.
 INLINE int panels_at_once(int64_t rows) { return rows * STRIP < TILE_ROWS ? STRIP : 1; }
 
-// For a band that is bound by memory: prefetches just ahead of what it reads.
+// For a dense tile that is bound by memory: prefetches just ahead of what it reads.
 INLINE Lookahead just_ahead(const char *weights, int panels) {
     enum { BYTES_AHEAD = 2048 };
     return (Lookahead){weights, BYTES_AHEAD / panels, CACHE_LINE};
-}
-
-// Past the end of its panel, each stream goes on in the panel that will take its place.
-INLINE const char *wanted_panels(Lookahead ahead, int panels, int64_t panel_bytes) {
-    return ahead.panels + (ahead.offset < panel_bytes ? 0 : (panels - 1) * panel_bytes);
 }
 
 // The type in which a dense tile takes its activations. Its band is [inputs / LANES][rows][LANES].
@@ -61,6 +56,9 @@ INLINE int64_t quantised_row_bytes(const Matrix *matrix) {
     const Encoding *encoding = &matrix->encoding;
     return count_groups(matrix) * (sizeof(Rounding) + encoding->group_size * operand_bytes(encoding->code));
 }
+
+// Taller quantised tiles would gain little, and take as long to compile as all the others together.
+enum { QUANTISED_TILE_ROWS = TILE_ROWS < 8 ? TILE_ROWS : 8 };
 
 // As their dense namesakes, always on panels_at_once(band.rows) panels.
 void arrange_quantised(const Matrix *matrix, const Norm *norm, const float *row, Band band, int64_t r);

@@ -164,13 +164,14 @@ INLINE void multiply_tile(Code code, int rows, int panels, const Matrix *matrix,
     const int64_t panel_bytes = quantised_panel_bytes(matrix), bytes = group_bytes(&encoding);
     const int64_t wanted_bytes = divide_up(bytes * ahead.step, CACHE_LINE);
     const char *row_scales = weights + panel_bytes - sizeof(Pair);
+    FOR_PANELS(p, panels) prefetch(row_scales, p * panel_bytes + sizeof(floats));
     FOR_ROWS(i, panels * rows) totals[i] = (Pair){{0}, {0}};
     for (const char *header = weights; header < row_scales; header += bytes, ahead.offset += wanted_bytes) {
-        const char *wanted = wanted_panels(ahead, panels, panel_bytes) + ahead.offset;
         for (int64_t line = 0; line < wanted_bytes; line += CACHE_LINE)
-            FOR_PANELS(p, panels) prefetch(wanted, p * panel_bytes + line);
+            FOR_PANELS(p, panels) prefetch(ahead.panels, p * panel_bytes + ahead.offset + line);
 
-        const Group group = {(const Rounding *)x, header, header + header_bytes(&encoding), header + bytes, panel_bytes};
+        const char *chunks = header + header_bytes(&encoding);
+        const Group group = {(const Rounding *)x, header, chunks, header + bytes, panel_bytes};
         if (code == FP8) multiply_fp8_group(rows, panels, group, totals);
         else multiply_integer_group(code, code != FP4 && encoding.has_zeros, rows, panels, group, totals);
         x += rows * (sizeof(Rounding) + encoding.group_size * operand_bytes(code));
@@ -182,6 +183,8 @@ INLINE void multiply_tile(Code code, int rows, int panels, const Matrix *matrix,
 }
 
 void multiply_quantised(const Matrix *matrix, Band band, const char *weights, Lookahead ahead, Pair *out) {
-    WITH_CODE(matrix->encoding.code,
-              WITH_ROWS(band.rows, multiply_tile(CODE, ROWS, panels_at_once(ROWS), matrix, band.x, weights, ahead, out)));
+    WITH_CODE(matrix->encoding.code, WITH_ROWS(band.rows, {
+        if ((int)ROWS <= QUANTISED_TILE_ROWS)
+            multiply_tile(CODE, ROWS, panels_at_once(ROWS), matrix, band.x, weights, ahead, out);
+    }));
 }
