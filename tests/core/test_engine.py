@@ -93,10 +93,10 @@ def test_after_an_interrupt_at_any_line_the_same_llm_gives_the_same_answers(make
     expected = tokens(make_llm(tiny_llama), prompts)
     llm = make_llm(tiny_llama, max_num_batched_tokens=24, async_scheduling=True)
 
-    def interrupt_at(line_count):
+    def interrupt_at(line_count, within="tokenmill"):
         def trace(frame, event, _):
             nonlocal line_count
-            if "tokenmill" not in frame.f_code.co_filename:
+            if within not in frame.f_code.co_filename:
                 return None
             line_count -= event == "line"
             if line_count == 0:
@@ -114,6 +114,8 @@ def test_after_an_interrupt_at_any_line_the_same_llm_gives_the_same_answers(make
 
     # Back to back at first, so that interrupts also land while steps are being recorded.
     assert sum(interrupt_at(line_count) for line_count in range(900, 6000, 211)) > 10
+    for holder_of_a_lock in ("api/llm.py", "cpu/pool.py"):
+        assert not all(interrupt_at(line_count, holder_of_a_lock) for line_count in range(1, 1000))
     for line_count in range(800, 4000, 397):
         llm.reset_prefix_cache()
         assert interrupt_at(line_count)

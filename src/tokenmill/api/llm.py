@@ -45,7 +45,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
         self._local = LocalEngine(EngineArgs.from_keywords(model=model, **engine_args))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # an interrupt just before its release must not lock this thread out
         self._public_tokenizer: Any = None
         self.llm_engine = _EngineView(ModelView(os.fspath(model), self._local.max_model_len))
 

@@ -42,7 +42,8 @@ class Pool:
         self._handle = library.pool_create(threads)
         if not self._handle:
             raise MemoryError(f"No memory for {threads} threads.")
-        self._lock = threading.Lock()  # C runs without the GIL, and takes one caller at a time
+        # C runs without the GIL, and takes one caller at a time. Re-entrant, as an interrupt can skip the release.
+        self._lock = threading.RLock()
         self._destroy = weakref.finalize(self, library.pool_destroy, self._handle)
         self._destroy.atexit = False  # a daemon thread may still be inside a step
 

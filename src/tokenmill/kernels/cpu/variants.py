@@ -40,7 +40,7 @@ VARIANTS = {
         Variant(
             "avx512_bf16", "AVX-512 BF16", True, 16, 12, "x86_64", _BF16, (*_VNNI_MACROS, "USE_BF16_DOT"), "amxtile"
         ),
-        Variant("avx512_vnni", "AVX-512 VNNI", False, 16, 12, "x86_64", _VNNI, _VNNI_MACROS),
+        Variant("avx512_vnni", "AVX-512 VNNI", True, 16, 12, "x86_64", _VNNI, _VNNI_MACROS),
         Variant("avx512", "AVX-512", True, 16, 12, "x86_64", _AVX512, ("USE_AVX512",)),
         Variant("avx2", "AVX2", True, 8, 6, "x86_64", _AVX2, ("USE_AVX2",)),
         Variant("neon", "NEON", True, 4, 8, "aarch64", (), ("USE_NEON",)),
