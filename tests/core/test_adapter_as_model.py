@@ -136,12 +136,13 @@ def test_an_adapter_beside_full_weights_is_applied_once(make_llm, bases, tmp_pat
 
 
 @pytest.mark.parametrize("case", ["dora-everywhere", "saved-modules", "tied-token-rows", "phi-biases"])
-def test_a_whole_state_dict_loads_as_the_model_or_as_the_adapter(make_llm, bases, tmp_path, case):
+def test_a_whole_state_dict_loads_as_the_model_or_as_the_adapter(make_llm, bases, tmp_path, log_lines, case):
     base, settings = ADAPTERS[case]
     oracle = trained_model(bases(base), **settings)
     oracle.peft_config["default"].save_pretrained(tmp_path)
     torch.save(oracle.state_dict(), tmp_path / "pytorch_model.bin")
     assert_matches(make_llm(tmp_path), oracle)
+    assert sum("merge_adapter()" in line for line in log_lines) == 1  # nothing in the file says that it is unmerged
     (tmp_path / "pytorch_model.bin").rename(tmp_path / "adapter_model.bin")
     assert_matches(make_llm(tmp_path), oracle)
 

@@ -81,6 +81,11 @@ def _whole_model(files: ModelFiles, args: EngineArgs) -> Sources:
     if any(parse_name(name).is_adapters_own for path in paths for name in tensor_shapes(path)):
         (settings_path,) = files.fetch([SETTINGS_FILE])
         adapter = AdapterFiles(files.source, settings_path, paths, is_whole_model=True)
+        logger.warning(
+            "%s holds a whole PEFT model, whose LoRA tensors are applied to its weights. If it was saved after "
+            "merge_adapter(), they hold them already; save it after merge_and_unload() instead.",
+            files.source,
+        )
     else:
         logger.warning("%s has %s but no adapter's tensors; its full weights run alone.", files.source, SETTINGS_FILE)
 
