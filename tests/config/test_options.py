@@ -84,7 +84,7 @@ def test_values_are_normalised(name, given, stored):
         ("max_loras", 0),
         ("lora_target_modules", ["q_proj"]),
         ("qlora_adapter_name_or_path", "a/b"),
-        ("kv_cache_dtype", "fp8"),
+        ("quantization_param_path", "scales.json"),
         ("task", "embed"),
         ("logprobs_mode", "processed_logprobs"),
         ("speculative_config", {"method": "ngram"}),

@@ -105,6 +105,12 @@ class EngineArgs(Arguments):
     kv_cache_memory_bytes: int | None = option(
         kinds.SIZE, None, "The size of the KV cache. Unset: what the requests could fill, within the free memory."
     )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] | DTypeName = option(
+        kinds.choice("auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16", "float32", fp8="fp8_e4m3"),
+        "auto",
+        "The type of cached keys and values. FP8 holds twice the tokens, less exactly. "
+        "With auto it is dtype, and naming a wider type only checks that it is that one.",
+    )
     block_size: int | None = option(
         kinds.integer(1, 2**16),
         None,
@@ -124,6 +130,12 @@ class EngineArgs(Arguments):
         kinds.SWITCH, None, "Plan the next step while this one runs. Unset: chosen for the device."
     )
     enforce_eager: bool = option(kinds.SWITCH, False, "Capture no CUDA graphs.")
+    deterministic: bool | None = option(
+        kinds.SWITCH,
+        None,
+        "On a GPU, the same tokens and logprobs bit for bit, whatever the batch, chunking or cache hits. "
+        "On a CPU they always are. Unset: only with TOKENMILL_BATCH_INVARIANT=1.",
+    )
     enable_lora: bool = option(kinds.SWITCH, False, "Let each request choose a LoRA adapter.")
     max_loras: int = option(kinds.integer(1, 1024), 1, "The most adapters in one step.")
     max_lora_rank: int = option(kinds.integer(1, 512), 16, "The highest rank that a request's adapter may have.")

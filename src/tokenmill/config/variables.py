@@ -17,6 +17,7 @@ ENGINE_VARIABLES = {
     "LOGGING_CONFIG_PATH": "A JSON file for `logging.config.dictConfig`, in place of the default handler. "
     "What it says of the `vllm` logger applies to `tokenmill`.",
     "ALLOW_LONG_MAX_MODEL_LEN": "`1` lets `max_model_len` exceed the context of a model with rotary positions.",
+    "BATCH_INVARIANT": "`1` makes `deterministic=True` the default.",
     "CPU_KVCACHE_SPACE": "The size of the KV cache on a CPU, in GiB.",
     "NUM_THREADS": "CPU threads. Unset: one for each physical core, within the affinity mask and CPU quota.",
     "CACHE_ROOT": "Where compiled GPU kernels are kept. Unset: `tokenmill` in `XDG_CACHE_HOME` or `~/.cache`.",

@@ -21,11 +21,7 @@ _refuse(
     distributed_executor_backend=("uni", "mp"),
 )
 _refuse("choose the card with device or CUDA_VISIBLE_DEVICES", values="device_ids")
-_refuse(
-    "the KV cache is not quantised",
-    values="quantization_param_path",
-    kv_cache_dtype="auto",
-)
+_refuse("an FP8 cache takes its scales from the checkpoint", values="quantization_param_path")
 _refuse("quantization chooses among the ways to quantise on load", values="quantization_config")
 _refuse("of PEFT's methods, only LoRA is applied", switches="enable_prompt_adapter")
 _refuse("an adapter is applied to every module that it was trained on", lists="lora_target_modules")

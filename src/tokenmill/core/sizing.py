@@ -122,11 +122,16 @@ class MemoryBudget:
 
 
 def fit_cache(
-    config: EngineConfig, wanted: Limits, specs: Sequence[AttentionSpec], kernels: Kernels, budget: MemoryBudget
+    config: EngineConfig,
+    wanted: Limits,
+    specs: Sequence[AttentionSpec],
+    kernels: Kernels,
+    cache_dtype: torch.dtype,
+    budget: MemoryBudget,
 ) -> Limits:
     """Sets the number of blocks, and shortens a default context that they could not hold."""
     args, block_size = config.args, wanted.block_size
-    block_bytes = block_size * kernels.dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
+    block_bytes = block_size * cache_dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
     room = budget.left() - _step_bytes(config.model, wanted, kernels)
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)

@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.environment import switch
 from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core import loading, sizing
 from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.errors import CapacityError
-from tokenmill.kernels.choice import choose_device, choose_dtype, choose_kernels
+from tokenmill.kernels.choice import choose_cache_dtype, choose_device, choose_dtype, choose_kernels
 from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
@@ -22,14 +23,16 @@ from tokenmill.runner.runner import Runner
 def start_runner(config: EngineConfig) -> tuple[Runner, Limits, AdapterStore | None]:
     device = choose_device(config.args.device)
     dtype = choose_dtype(config.args.dtype, config.model, device)
+    cache_dtype = choose_cache_dtype(config.args.kv_cache_dtype, dtype)
     wanted = sizing.wanted_limits(config, device)
     sizing.check_weights_fit(config, device, dtype)
-    kernels = choose_kernels(device, dtype, config.model, wanted.block_size)
+    deterministic = switch("BATCH_INVARIANT") if config.args.deterministic is None else config.args.deterministic
+    kernels = choose_kernels(device, dtype, config.model, wanted.block_size, deterministic=deterministic)
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     logger.info("Running on %s, with %s.", place, kernels.description)
     try:
         with kernels.active():
-            return _load(config, kernels, wanted)
+            return _load(config, kernels, cache_dtype, wanted)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # a notebook keeps the traceback, which would keep the weights
         kernels.close()
@@ -41,7 +44,9 @@ def start_runner(config: EngineConfig) -> tuple[Runner, Limits, AdapterStore | N
         raise
 
 
-def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runner, Limits, AdapterStore | None]:
+def _load(
+    config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, wanted: Limits
+) -> tuple[Runner, Limits, AdapterStore | None]:
     began, shape = time.perf_counter(), config.model
     budget = sizing.MemoryBudget(config.args, kernels.device)
     rotary = None
@@ -53,5 +58,5 @@ def _load(config: EngineConfig, kernels: Kernels, wanted: Limits) -> tuple[Runne
     traits = filter(None, [shape.family, str(kernels.dtype).removeprefix("torch."), describe_quantisation(shape)])
     logger.info("Loaded %s (%s) in %.1f s.", config.args.model, ", ".join(traits), time.perf_counter() - began)
 
-    limits = sizing.fit_cache(config, wanted, model.attention_specs, kernels, budget)
-    return Runner(model, shape, kernels, limits, record=not config.args.enforce_eager), limits, adapters
+    limits = sizing.fit_cache(config, wanted, model.attention_specs, kernels, cache_dtype, budget)
+    return Runner(model, shape, kernels, limits, cache_dtype, record=not config.args.enforce_eager), limits, adapters

@@ -16,6 +16,8 @@ from tokenmill.logs import logger
 if TYPE_CHECKING:
     from tokenmill.kernels.triton import TritonKernels
 
+_FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
 
 def choose_device(wanted: str) -> torch.device:
     if wanted == "cpu":
@@ -68,12 +70,35 @@ def choose_dtype(wanted: str, model: ModelConfig, device: torch.device) -> torch
     return torch.float16 if wanted == "auto" else dtype
 
 
+def choose_cache_dtype(wanted: str, dtype: torch.dtype) -> torch.dtype:
+    if wanted in _FP8:
+        return _FP8[wanted]
+    if wanted != "auto" and getattr(torch, wanted) != dtype:
+        raise ValidationError(
+            f"kv_cache_dtype={wanted!r} is neither FP8 nor the model's dtype, {str(dtype).removeprefix('torch.')}; "
+            "remove it, or set dtype to the same.",
+            parameter="kv_cache_dtype",
+        )
+    return dtype
+
+
 def _has_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int) -> Kernels:
-    return _gpu_kernels(device, dtype, model, block_size) if device.type == "cuda" else _cpu_kernels(device, dtype)
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, *, deterministic: bool = False
+) -> Kernels:
+    if device.type == "cuda":
+        kernels = _gpu_kernels(device, dtype, model, block_size, deterministic)
+    else:
+        kernels = _cpu_kernels(device, dtype)
+    if deterministic and type(kernels) is ReferenceKernels:
+        raise DeviceError(
+            "deterministic=True needs Tokenmill's own kernels, since torch's vary with the batch; "
+            "follow the warning above, or leave it out."
+        )
+    return kernels
 
 
 def _cpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -88,9 +113,11 @@ def _cpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     return ReferenceKernels(device, dtype)
 
 
-def _gpu_kernels(device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int) -> Kernels:
+def _gpu_kernels(
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, deterministic: bool
+) -> Kernels:
     try:
-        kernels = _proven_triton_kernels(device, dtype, model, block_size)
+        kernels = _proven_triton_kernels(device, dtype, model, block_size, deterministic)
     except Exception as error:  # no Triton, no C compiler, no Python.h, a card it does not know: each fails its own way
         logger.warning(
             "Triton cannot run here (%s), so generation is many times slower; "
@@ -108,7 +135,7 @@ def _gpu_kernels(device: torch.device, dtype: torch.dtype, model: ModelConfig, b
 
 
 def _proven_triton_kernels(
-    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, deterministic: bool
 ) -> "TritonKernels":
     import triton
 
@@ -118,7 +145,7 @@ def _proven_triton_kernels(
 
     if torch.version.hip:
         raise DeviceError("the kernels are written for NVIDIA's cards")
-    kernels = TritonKernels(device, dtype, Card.of(device))
+    kernels = TritonKernels(device, dtype, Card.of(device, deterministic=deterministic))
     with kernels.active():  # the smallest kernel shows whether Triton can compile and launch at all
         kernels.fill_pending(*torch.zeros(2, 4, dtype=torch.int32, device=device))
     if kernels.card.capability < 80:

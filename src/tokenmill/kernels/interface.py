@@ -43,8 +43,9 @@ class Kernels(ABC):
 
     description: str  # for the start-up line
     device: torch.device
-    dtype: torch.dtype  # of matrices and the cache
+    dtype: torch.dtype  # of matrices, and by default of the cache
     activation_dtype: torch.dtype
+    reads_prefixes_once = False  # whether Batch.shared is worth finding
 
     def active(self) -> AbstractContextManager[object]:
         """The context for loading and running a model, whatever the caller's own torch settings are."""
@@ -74,8 +75,13 @@ class Kernels(ABC):
         """Replaces all that the slot held, in place, after the work that is queued. A part with None gets no change."""
 
     @abstractmethod
-    def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
-        """Uninitialised blocks, each of 2 * block_size * num_kv_heads * head_size numbers of `dtype`."""
+    def allocate_cache(
+        self, spec: AttentionSpec, num_blocks: int, block_size: int, dtype: torch.dtype | None = None
+    ) -> KVCache:
+        """Uninitialised blocks, each of 2 * block_size * num_kv_heads * head_size numbers.
+
+        `dtype` is the kernels' own, float8_e4m3fn or float8_e5m2.
+        """
 
     @abstractmethod
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:

@@ -106,6 +106,9 @@ class AttentionSpec:
     key_norm: Norm | None = None
     window: int | None = None  # a query at p sees only keys after p - window
     causal: bool = True  # otherwise it sees later keys too: those before p + window, or all
+    # An FP8 cache holds keys and values divided by these, which a checkpoint may have calibrated. Others ignore them.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
     @property
     def group(self) -> int:
@@ -118,6 +121,20 @@ class KVCache(NamedTuple):
     keys: Tensor  # [blocks, ...]
     values: Tensor
     block_size: int  # a multiple of 16
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.keys.dtype.itemsize == 1
+
+
+class SharedPrefixes(NamedTuple):
+    """*Groups* of decoding sequences that begin with the same blocks, as int32 tensors. Padding groups are empty."""
+
+    members: Tensor  # [sequences] group by group
+    starts: Tensor  # [sequences + 1] group g has members[starts[g] : starts[g + 1]]
+    lengths: Tensor  # [sequences] of each group's prefix, in tokens: whole blocks that earlier steps computed
+    table_starts: Tensor  # [sequences] where each group's blocks begin in block_table
+    skipped: Tensor  # [sequences] for each sequence, the length of its group's prefix, or 0
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,7 @@ class Batch:
     num_decoding: Tensor
     has_prefill: bool  # whether any sequence may be other than decoding
     routing: Routing | None = None  # None where no token has an adapter
+    shared: SharedPrefixes | None = None  # only a hint: it says nothing that the block table does not
     memo: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from the above, once for all layers
 
 

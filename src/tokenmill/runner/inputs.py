@@ -4,23 +4,36 @@ import struct
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.kernels.operands import Batch, Draws, Routing
+from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.operands import Batch, Draws, Routing, SharedPrefixes
 from tokenmill.kernels.routing import RoutingLayout
 from tokenmill.layers.rotary import Rotary
 from tokenmill.plan import Chunk, Limits, Plan
 from tokenmill.runner.routing import routing_layout, slots_of
+from tokenmill.runner.sharing import find_groups
 
 ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 DRAW = struct.Struct("=fffiQi")  # one row of Draws, in the order of its fields
 DRAW_WORDS = len(Draws._fields)
+SHARED_FIELDS = tuple(f"shared_{name}" for name in SharedPrefixes._fields)
 
 Words = NDArray[np.int32]
+
+
+class BodyShape(NamedTuple):
+    """All that decides which kernels a step's body runs, and on which memory."""
+
+    tokens: int  # padded
+    has_prefill: bool
+    routed: bool
+    shares_prefixes: bool
 
 
 def _aligned(words: int) -> int:
@@ -32,7 +45,8 @@ def _batch_layout(tokens: int, sequences: int, routing_words: int) -> dict[str, 
     """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
     sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
     sizes |= dict.fromkeys(("context_lengths", "table_starts", "sampled_tokens"), sequences)
-    sizes |= {"query_starts": sequences + 1, "num_decoding": 1, "routing": routing_words}
+    sizes |= dict.fromkeys(("query_starts", *SHARED_FIELDS), sequences + 1)
+    sizes |= {"num_decoding": 1, "routing": routing_words}
     *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
     layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
     return layout | {"block_table": slice(end, None)}
@@ -48,17 +62,18 @@ class StepInputs:
     A step with adapters is *routed*: the head's routing lies before the draws, and the body's within the batch.
     """
 
-    def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, device: torch.device):
+    def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, kernels: Kernels):
         self._limits = limits
         self._rotary = rotary
+        self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching
         routed = limits.num_adapter_slots > 0
         # A smaller step may have smaller tiles, but never needs more words than the largest.
         self._middle = self._head_words(max_rows, routed)
         table_words = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
         words = self._middle + self._layout(max_tokens, routed)["block_table"].start + table_words
-        self._buffer = torch.empty(words, dtype=torch.int32, device=device)
+        self._buffer = torch.empty(words, dtype=torch.int32, device=kernels.device)
 
-    def send(self, plan: Plan, tokens: int, drawing: Sequence[Chunk], rows: int) -> None:
+    def send(self, plan: Plan, tokens: int, drawing: Sequence[Chunk], rows: int) -> BodyShape:
         """Queues the copy of a step that is padded to `tokens` and `rows`."""
         chunks, routed = plan.chunks, bool(plan.adapter_slots)
         layout = self._layout(tokens, routed)
@@ -72,18 +87,23 @@ class StepInputs:
         fields = {name: words[head_words:][span] for name, span in layout.items()}
         _write_draws(words[head_words - DRAW_WORDS * _aligned(rows) : head_words].reshape(DRAW_WORDS, -1), drawing)
         self._write_batch(fields, chunks, block_table)
+        shares_prefixes = self._finds_prefixes and _write_shared_prefixes(fields, self._limits.block_size)
         if routed:
             token_slots = slots_of(chunks, plan.adapter_slots).repeat([len(chunk.token_ids) for chunk in chunks])
             self._routing(tokens).write(fields["routing"], token_slots)
             self._routing(rows).write(words, slots_of(drawing, plan.adapter_slots))
         self._buffer[self._middle - head_words : self._middle + batch_words].copy_(staging, non_blocking=True)
+        return BodyShape(tokens, not chunks[-1].decoding, routed, shares_prefixes)
 
-    def batch(self, tokens: int, has_prefill: bool, routed: bool) -> tuple[Batch, Tensor]:
+    def batch(self, shape: BodyShape) -> tuple[Batch, Tensor]:
         """The batch, and for each draw the token whose hidden state it needs."""
+        tokens, has_prefill, routed, shares_prefixes = shape
         fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens, routed).items()}
         sampled_tokens, routing_words = fields.pop("sampled_tokens"), fields.pop("routing")
         routing = self._routing(tokens).view(routing_words) if routed else None
-        return Batch(**fields, has_prefill=has_prefill, routing=routing, memo={}), sampled_tokens
+        prefixes = SharedPrefixes(*map(fields.pop, SHARED_FIELDS))
+        shared = prefixes if shares_prefixes else None
+        return Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, memo={}), sampled_tokens
 
     def draws(self, rows: int, count: int) -> Draws:
         """The first `count` draws of a step that was padded to `rows`."""
@@ -132,6 +152,21 @@ class StepInputs:
         fields["num_decoding"][0] = [chunk.decoding for chunk in chunks].count(True)
         if self._rotary is not None and self._rotary.depends_on_prompt:
             _redirect_stretched_prompts(fields["positions"], chunks, self._rotary)
+
+
+def _write_shared_prefixes(fields: dict[str, Words], block_size: int) -> bool:
+    """From the batch's other fields. Returns whether there are any."""
+    count = fields["num_decoding"][0]
+    if count < 2:
+        return False
+    table_starts, num_cached = fields["table_starts"][:count], fields["context_lengths"][:count] - 1
+    groups = find_groups(fields["block_table"], table_starts, num_cached, block_size)
+    if groups is None:
+        return False
+    fields["shared_starts"][:] = len(groups.members)
+    for name, values in zip(SHARED_FIELDS, groups, strict=True):
+        fields[name][: len(values)] = values
+    return True
 
 
 def _write_draws(fields: Words, drawing: Sequence[Chunk]) -> None:

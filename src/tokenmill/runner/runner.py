@@ -11,7 +11,7 @@ from tokenmill.kernels.interface import Kernels, Recorder
 from tokenmill.layers.decoder import Decoder
 from tokenmill.plan import Chunk, Job, Limits, Plan, StepResult
 from tokenmill.runner.edits import LogitEditor
-from tokenmill.runner.inputs import StepInputs
+from tokenmill.runner.inputs import BodyShape, StepInputs
 from tokenmill.runner.routing import uniform_routing
 from tokenmill.runner.scores import Scores
 from tokenmill.runner.transfer import Download
@@ -37,18 +37,28 @@ class Runner:
     adapters have recordings of their own, and expect the plan's slots to be filled.
     """
 
-    def __init__(self, model: Decoder, config: ModelConfig, kernels: Kernels, limits: Limits, *, record: bool) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        config: ModelConfig,
+        kernels: Kernels,
+        limits: Limits,
+        cache_dtype: torch.dtype,
+        *,
+        record: bool,
+    ) -> None:
         self.model = model
         self.kernels = kernels
         self._vocab_size = config.vocab_size
         self._recorder = kernels.recorder() if record else Recorder()
         self._caches = [
-            kernels.allocate_cache(spec, limits.num_blocks, limits.block_size) for spec in model.attention_specs
+            kernels.allocate_cache(spec, limits.num_blocks, limits.block_size, cache_dtype)
+            for spec in model.attention_specs
         ]
         device = kernels.device
         max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
         max_rows = self._recorder.padded(limits.max_num_seqs)
-        self._inputs = StepInputs(limits, max_tokens, max_rows, model.rotary, device)
+        self._inputs = StepInputs(limits, max_tokens, max_rows, model.rotary, kernels)
         # The two seams: from the body to the head, and from the head to the next step's body.
         self._picked = torch.zeros(max_rows, config.hidden_size, dtype=kernels.activation_dtype, device=device)
         self._drawn = torch.zeros(max_rows, dtype=torch.int32, device=device)
@@ -58,17 +68,16 @@ class Runner:
         drawing = [chunk for chunk in plan.chunks if chunk.samples]
         tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
         with self.kernels.active():
-            self._inputs.send(plan, tokens, drawing, rows)
-            prompt_scores = self._launch_body(plan, tokens)
+            shape = self._inputs.send(plan, tokens, drawing, rows)
+            prompt_scores = self._launch_body(plan, shape)
             scores = self._launch_head(drawing, rows, routed=bool(plan.adapter_slots))
             return StepInFlight(Download([self._drawn[: len(drawing)]]), scores, prompt_scores)
 
-    def _launch_body(self, plan: Plan, tokens: int) -> Scores:
+    def _launch_body(self, plan: Plan, shape: BodyShape) -> Scores:
         chunks = plan.chunks
-        has_prefill, routed = not chunks[-1].decoding, bool(plan.adapter_slots)
 
         def body() -> Tensor:
-            batch, sampled_tokens = self._inputs.batch(tokens, has_prefill, routed)
+            batch, sampled_tokens = self._inputs.batch(shape)
             self.kernels.fill_pending(batch.token_ids, self._drawn)
             hidden = self.model.forward(batch, self._caches)
             self.kernels.take_rows(hidden, sampled_tokens, self._picked[: len(sampled_tokens)])
@@ -85,7 +94,7 @@ class Runner:
         if any(chunk.scored for chunk in chunks):
             scores.add_prompts(chunks, body(), prompt_logits)
         else:
-            self._recorder.run(("body", tokens, has_prefill, routed), plan.num_tokens, body)
+            self._recorder.run(("body", shape), plan.num_tokens, body)
         return scores
 
     def _launch_head(self, drawing: Sequence[Chunk], rows: int, *, routed: bool) -> Scores:

@@ -98,7 +98,9 @@ class CpuKernels(Kernels):
             for each, (start, end) in zip(factors, pairwise(slots.part_bounds), strict=True):
                 slots.gains[slot, start:end] = 1 if each is None or each.gains is None else each.gains
 
-    def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
+    def allocate_cache(
+        self, spec: AttentionSpec, num_blocks: int, block_size: int, dtype: torch.dtype | None = None
+    ) -> KVCache:
         if block_size % PAGE or spec.head_size > MAX_HEAD_SIZE:
             raise ValueError(f"The C kernels need blocks of a multiple of {PAGE} and heads of at most {MAX_HEAD_SIZE}.")
         pages = (num_blocks, spec.num_kv_heads, block_size // PAGE)

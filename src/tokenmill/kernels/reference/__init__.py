@@ -64,9 +64,11 @@ class ReferenceKernels(Kernels):
     def fill_slot(self, slots: AdapterSlots, slot: int, factors: Sequence[Factors | None]) -> None:
         low_rank.fill(slots, slot, factors)
 
-    def allocate_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> KVCache:
+    def allocate_cache(
+        self, spec: AttentionSpec, num_blocks: int, block_size: int, dtype: torch.dtype | None = None
+    ) -> KVCache:
         shape = (2, num_blocks, spec.num_kv_heads, block_size, spec.head_size)
-        keys, values = torch.empty(shape, device=self.device, dtype=self.dtype)
+        keys, values = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
         return KVCache(keys, values, block_size)
 
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:

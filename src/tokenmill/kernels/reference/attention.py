@@ -8,6 +8,8 @@ from tokenmill.kernels.reference.norm import normalized
 
 QUERIES_AT_ONCE = 256  # bounds the [heads, queries, keys] scores of a long prompt
 
+Slots = tuple[Tensor, slice, Tensor]  # blocks, every head, and offsets in the blocks
+
 
 def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
     heads = qkv.view(len(qkv), -1, spec.head_size)
@@ -20,8 +22,8 @@ def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Te
 
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // cache.block_size, batch.slots[live] % cache.block_size
-    cache.keys[blocks, :, offsets] = keys[live].to(cache.keys.dtype)
-    cache.values[blocks, :, offsets] = values[live].to(cache.values.dtype)
+    _store(cache.keys, (blocks, slice(None), offsets), keys[live], spec.key_scale)
+    _store(cache.values, (blocks, slice(None), offsets), values[live], spec.value_scale)
 
     out = torch.zeros_like(queries)
     starts, lengths = batch.query_starts.tolist(), batch.context_lengths.tolist()
@@ -45,6 +47,23 @@ def _prepared(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor
     return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
 
 
+def _store(part: Tensor, where: Slots, heads: Tensor, scale: float) -> None:
+    """FP8 saturates, and rounds to nearest. torch indexes it only as bytes."""
+    if part.dtype.itemsize > 1:
+        part[where] = heads.to(part.dtype)
+    else:
+        largest = torch.finfo(part.dtype).max
+        part.view(torch.uint8)[where] = (
+            (heads.float() / scale).clamp(-largest, largest).to(part.dtype).view(torch.uint8)
+        )
+
+
+def _load(part: Tensor, where: Slots, scale: float) -> Tensor:
+    if part.dtype.itemsize > 1:
+        return part[where].float()
+    return part.view(torch.uint8)[where].view(part.dtype).float() * scale
+
+
 def _attend_run(
     queries: Tensor, position: int, length: int, blocks: Tensor, spec: AttentionSpec, cache: KVCache
 ) -> Tensor:
@@ -55,9 +74,9 @@ def _attend_run(
     end = min(position + len(queries) - 1 + ahead, length)
     seen = torch.arange(max(position - behind + 1, 0), end, device=queries.device)
     where = blocks[seen // cache.block_size], slice(None), seen % cache.block_size
-    keys, values = (part[where].float().transpose(0, 1) for part in (cache.keys, cache.values))
+    keys, values = _load(cache.keys, where, spec.key_scale), _load(cache.values, where, spec.value_scale)
     distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
     visible = (distance < behind) & (-distance < ahead)
     grouped = queries.reshape(len(queries), spec.num_kv_heads, spec.group, spec.head_size)
-    scores = torch.einsum("qhgc,hkc->hgqk", grouped * spec.scale, keys).where(visible, -torch.inf)
-    return torch.einsum("hgqk,hkc->qhgc", scores.softmax(-1), values).flatten(1, 2)
+    scores = torch.einsum("qhgc,khc->hgqk", grouped * spec.scale, keys).where(visible, -torch.inf)
+    return torch.einsum("hgqk,khc->qhgc", scores.softmax(-1), values).flatten(1, 2)

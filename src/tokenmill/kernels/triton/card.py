@@ -17,9 +17,10 @@ class Card:
     shared_bytes: int  # the most that one program may use
     # torch 2.10 and later bring a Triton that has dependent launch, and cuda-bindings for NVRTC.
     recent_stack: bool
+    deterministic: bool = False  # no choice that changes the order of a sum may then depend on the batch
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device, *, deterministic: bool = False) -> "Card":
         properties = torch.cuda.get_device_properties(device)
         return cls(
             properties.name,
@@ -27,6 +28,7 @@ class Card:
             properties.multi_processor_count,
             properties.shared_memory_per_multiprocessor - (1024 if properties.major >= 8 else 0),
             torch.__version__ >= "2.10" and find_spec("cuda") is not None,
+            deterministic,
         )
 
     @property
