@@ -1,65 +1,151 @@
-"""Times Tokenmill and vLLM on one GPU, on random weights, and prints a line of JSON for each engine and model."""
+"""Times Tokenmill and vLLM on one GPU, on random weights. Prints a line of JSON for each figure, then the tables."""
 
 import argparse
 import json
+import signal
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-import workloads
-from worker import Worker
+from gpu_engines import OPTIONS, Launcher, ask_card, model_folder
+from gpu_results import Results
+from gpu_rows import COLD_START, MODELS, ON_REQUEST, ROW_MODELS, ROWS, THROUGHPUT, Start
+from roofline import Roofline
+from worker import EngineFailed
 
-MODELS = Path(__file__).parent / "models"
-OPTIONS = {"dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 4096}
-CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME")
-DECODE = (128, 256)
-THROUGHPUT = workloads.batch(256, (100, 1024), (100, 1024))
+__all__ = ["MODELS", "OPTIONS", "THROUGHPUT"]  # which the other GPU benchmarks share
+
+ENGINES = ("tokenmill", "vllm")
+SHORT_RUNS = 3
 
 
-def measure(engine, model, python, repeat, from_cold):
-    with tempfile.TemporaryDirectory() as caches:
-        environment = {name: str(Path(caches, name.lower())) for name in CACHES if from_cold}
-        environment["HF_HUB_OFFLINE"] = "1"
+def engine_options(row):
+    """Rows with the same options share a process."""
+    reads_files = isinstance(row.workload, Start) and row.workload.reads_files
+    return row.variant.options | ({"load_format": "auto"} if reads_files else {})
 
-        def start():
-            return Worker(engine, OPTIONS | {"model": str(MODELS / model)}, python=python, environment=environment)
 
-        starts = {}
-        if from_cold:
-            with start() as cold:
-                starts["cold_start_s"] = round(cold.start_seconds, 1)
-        with start() as warm:
-            warm.prefill_and_decode_rates(*DECODE)
-            decode = [warm.prefill_and_decode_rates(*DECODE)[1] for _ in range(repeat)]
-            warm.seconds(workloads.warm_up(THROUGHPUT))
-            throughput = [warm.batch_rate(THROUGHPUT) for _ in range(repeat)]
-    return {
-        "version": warm.version,
-        **starts,
-        "warm_start_s": round(warm.start_seconds, 1),
-        "decode_tok_s": round(statistics.median(decode), 1),
-        "throughput_tok_s": round(statistics.median(throughput)),
-        "runs": {"decode": [round(rate, 1) for rate in decode], "throughput": [round(rate) for rate in throughput]},
-    }
+class Series:
+    """The rows of one model on one engine, in as few starts as they allow."""
+
+    def __init__(self, engine, rows, launcher, results, args):
+        self._engine, self._launcher, self._results, self._args = engine, launcher, results, args
+        self._pending = list(rows)
+        self._caches_are_warm = False
+        self.failures = 0
+
+    def run(self):
+        if self._pending[0].workload is COLD_START:
+            self._launcher.empty_caches()
+        while self._pending:
+            options = engine_options(self._pending[0])
+            rows = [row for row in self._pending if engine_options(row) == options]
+            at_stake = rows
+            try:
+                with self._launcher.started(options) as worker:
+                    self._record_start(rows, worker)
+                    for row in (row for row in rows if not isinstance(row.workload, Start)):
+                        at_stake = [row]
+                        self._measure(row, worker)
+            except (EngineFailed, OSError) as error:
+                for row in at_stake:
+                    self._record_failure(row, error)
+
+    def _record_start(self, rows, worker):
+        """A start counts as warm only after another. If it is the first, a warm row stays pending for the next."""
+        for row in rows:
+            if isinstance(row.workload, Start) and row.workload.is_cold != self._caches_are_warm:
+                self._record(row, worker, [[worker.start_seconds]])
+        self._caches_are_warm = True
+
+    def _measure(self, row, worker):
+        workload, sampling = row.workload, row.variant.sampling
+        count = max(self._args.repeat, SHORT_RUNS) if workload.is_short else self._args.repeat
+        workload.warm_up(worker, sampling)
+        self._record(row, worker, [workload.run(worker, sampling) for _ in range(count)])
+
+    def _record(self, row, worker, runs):
+        self._pending.remove(row)
+        config = json.loads((MODELS / row.model.name / "config.json").read_text())
+        sizes = {"weight_bytes": row.model.weight_bytes, "cache_bytes": row.variant.cache_bytes}
+        limits = row.workload.limits(Roofline(config, self._args.gb_s * 1e9, self._args.tflop_s * 1e12, **sizes))
+        for figure, values, limit in zip(row.workload.figures, zip(*runs, strict=True), limits, strict=True):
+            if None in values:  # the engine did not say
+                continue
+            record = self._names(row, figure.name) | {"value": round(statistics.median(values), 2), "unit": figure.unit}
+            record |= {"runs": [round(value, 2) for value in values], "limit": limit and round(limit, 2)}
+            record |= {"version": worker.version, "card": self._args.card, "at": time.strftime("%F %T", time.gmtime())}
+            self._results.add(record)
+
+    def _record_failure(self, row, error):
+        self._pending.remove(row)
+        self.failures += 1
+        print(json.dumps(self._names(row, row.workload.figures[0].name) | {"error": str(error)}), flush=True)
+
+    def _names(self, row, figure):
+        return {"model": row.model.name, "figure": figure, "variant": row.variant.name, "engine": self._engine}
+
+
+def chosen_rows(model, engine, results, args):
+    return [
+        row
+        for row in ROWS
+        if row.model is model
+        and row.name in args.rows
+        and (engine == "tokenmill" or row.has_peer)
+        and not (args.keep_caches and row.workload is COLD_START)
+        and not (args.resume and results.has(row, engine))
+    ]
+
+
+def measure(results, args):
+    """Returns the number of rows that failed."""
+    failures, models = 0, {model.name: model for model in ROW_MODELS}
+    for model in (models[name] for name in args.models):
+        with model_folder(model, args.work) as folder:
+            for engine in args.engines:
+                if rows := chosen_rows(model, engine, results, args):
+                    python = args.vllm_python if engine == "vllm" else sys.executable
+                    launcher = Launcher(engine, model, folder, python=python, work=args.work, timeout=args.timeout)
+                    series = Series(engine, rows, launcher, results, args)
+                    series.run()
+                    failures += series.failures
+    return failures
+
+
+def parse_arguments():
+    models, rows = [model.name for model in ROW_MODELS], list(dict.fromkeys(row.name for row in ROWS))
+    work = Path(tempfile.gettempdir(), "tokenmill-benchmark")
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=models, default=models)
+    add("--rows", nargs="+", choices=rows, default=set(rows) - {ON_REQUEST}, help=f"by default all but {ON_REQUEST}")
+    add("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    add("--vllm-python", default=sys.executable, help="the Python that has vLLM installed")
+    add("--repeat", type=int, default=3, help=f"timed runs, for their median; short rows get at least {SHORT_RUNS}")
+    add("--keep-caches", action="store_true", help="use the kernel caches at hand; no cold start")
+    add("--results", type=Path, help="a JSON file that keeps its figures and gains the new ones")
+    add("--resume", action="store_true", help="skip the rows that the results already have")
+    add("--gb-s", type=float, default=3191, help="the card's read bandwidth; by default an H100's")
+    add("--tflop-s", type=float, default=799, help="its peak in 16-bit matmuls; by default an H100's")
+    add("--timeout", type=float, default=200, help="seconds for a start or a run, after which the engine is killed")
+    add("--work", type=Path, default=work, help="for the cold starts' caches, and for a while 16 GB of weights")
+    args = parser.parse_args()
+    args.work, args.card = args.work.resolve(), ask_card("name")
+    return args
 
 
 def main():
-    models = sorted(path.name for path in MODELS.iterdir())
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models, default=models)
-    parser.add_argument("--engines", nargs="+", choices=["tokenmill", "vllm"], default=["tokenmill", "vllm"])
-    parser.add_argument("--vllm-python", default=sys.executable, help="the Python that has vLLM installed")
-    parser.add_argument("--repeat", type=int, default=3, help="timed runs of each workload; the median is reported")
-    parser.add_argument("--keep-caches", action="store_true", help="use the kernel caches at hand; no cold start")
-    args = parser.parse_args()
-    card = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True).strip()
-    for model in args.models:
-        for engine in args.engines:
-            python = args.vllm_python if engine == "vllm" else sys.executable
-            figures = measure(engine, model, python, args.repeat, from_cold=not args.keep_caches)
-            print(json.dumps({"card": card, "model": model, "engine": engine} | figures), flush=True)
+    args = parse_arguments()
+    results = Results(args.results)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engine ends, and the tables are printed
+    try:
+        failures = measure(results, args)
+    finally:
+        print(f"\n{results.tables()}", flush=True)
+    sys.exit(f"{failures} rows failed; their lines above say why." if failures else 0)
 
 
 if __name__ == "__main__":
