@@ -11,6 +11,7 @@ from tokenmill.kernels.quantised import Code
 
 # In the order of the header.
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+CACHE_DTYPES = (*DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")
 CODES: tuple[Code, ...] = ("int4", "int8", "fp4", "fp8")
 
@@ -98,7 +99,9 @@ def of_cache(cache: KVCache, spec: AttentionSpec) -> Fields:
     return {
         "keys": cache.keys,
         "values": cache.values,
-        "dtype": DTYPES.index(cache.keys.dtype),
+        "dtype": CACHE_DTYPES.index(cache.keys.dtype),
+        "key_scale": float(spec.key_scale) if cache.is_fp8 else 1.0,
+        "value_scale": float(spec.value_scale) if cache.is_fp8 else 1.0,
         "block_size": cache.block_size,
         "num_kv_heads": spec.num_kv_heads,
         "head_size": spec.head_size,

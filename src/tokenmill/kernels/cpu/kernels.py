@@ -34,6 +34,7 @@ from tokenmill.kernels.quantised import Quantised
 PAGE = 16  # slots; this and the next are native/cache.h's
 MAX_HEAD_SIZE = 256
 ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
+PARTIALS_PER_THREAD = 512  # of attention; a step that would need more has enough runs to share out evenly
 NO_WINDOW = 1 << 30
 
 
@@ -105,7 +106,7 @@ class CpuKernels(Kernels):
             raise ValueError(f"The C kernels need blocks of a multiple of {PAGE} and heads of at most {MAX_HEAD_SIZE}.")
         pages = (num_blocks, spec.num_kv_heads, block_size // PAGE)
         numbers, slack = math.prod(pages) * PAGE * spec.head_size, 2 * self.variant.lanes
-        memory = reserve_tensor(self.dtype, 2 * numbers + slack)
+        memory = reserve_tensor(dtype or self.dtype, 2 * numbers + slack)
         keys = memory[:numbers].view(*pages, spec.head_size, PAGE)
         values = memory[numbers : 2 * numbers].view(*pages, PAGE, spec.head_size)
         return KVCache(keys, values, block_size)
@@ -178,6 +179,7 @@ class CpuKernels(Kernels):
             cache=fields.of_cache(cache, spec),
         )
         out = self._empty(len(qkv), spec.num_heads * spec.head_size)
+        partials = self._empty(PARTIALS_PER_THREAD * self.threads, 2 + spec.head_size)
         window = spec.window or NO_WINDOW
         self._call(
             "attend",
@@ -195,6 +197,8 @@ class CpuKernels(Kernels):
             block_table=batch.block_table,
             out=out,
             workspace=self._empty(len(qkv) * spec.group, 2),
+            partials=partials,
+            num_partials=len(partials),
         )
         return out
 

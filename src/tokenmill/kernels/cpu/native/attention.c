@@ -1,19 +1,18 @@
 // Paged attention with a running softmax. Prefill and decode are the same code.
 //
 // A *query* is one head of one token. The queries of a sequence that share a kv head are numbered token by token, and
-// an item is a run of them. Keys are taken in *spans* that begin at fixed positions, and a key that a query cannot see
-// adds exactly zero. So a query's arithmetic depends on its own position alone, not on its item or its step.
-#include <float.h>
-
-#include "cache.h"
-#include "elementary.h"
-#include "tile.h"
+// an item is a run of them. Keys are taken in *spans*, and spans in *segments*, both of which begin at fixed positions.
+// Each segment has a softmax of its own, and they are folded in order. A key that a query cannot see adds exactly zero.
+// So a query's arithmetic depends on its own position alone: not on its item, its step, or who takes which segment.
+#include "cache_product.h"
+#include "softmax.h"
 
 enum {
     SPAN = 64,
     SPAN_PAGES = SPAN / PAGE,
+    SEGMENT = 8 * SPAN,
     MAX_QUERIES = 48,  // of an item: they share each span while it is in the processor's cache
-    ROW = MAX_HEAD_SIZE + CACHE_LINE / sizeof(float),  // not a power of two, so that rows fall in different cache sets
+    MAX_TILES = (MAX_QUERIES + TILE_ROWS - 1) / TILE_ROWS,
 };
 
 typedef struct {
@@ -24,137 +23,121 @@ typedef struct {
     const Attend *op;
     const Run *runs;
     int64_t num_runs, queries_per_run;
+    int64_t segments;  // above 1, each is an item of its own, and leaves a Partial for each query
 } Step;
 
 typedef struct {
-    int64_t first, end;
-} Range;
+    Tally tally;
+    float output[];
+} Partial;
 
-typedef struct {
-    Range visible;  // positions
-    float top;      // the largest score so far; `total` and the query's output are relative to it
-    floats total;   // of the weights so far, lane by lane
-} Softmax;
-
+// Lies in a thread's scratch.
 typedef struct {
     float queries[MAX_QUERIES][ROW];
-    float outputs[MAX_QUERIES][ROW];
-    float scores[TILE_ROWS][ROW];  // of one span; they turn into weights
+    float scores[MAX_QUERIES][ROW];   // of one span; they turn into weights
+    float outputs[MAX_QUERIES][ROW];  // of one segment
     Softmax softmax[MAX_QUERIES];
-} Scratch;
+    Pair panel[MAX_HEAD_SIZE];
+    Range visible[MAX_QUERIES];   // positions; both bounds grow with the token
+    int64_t places[MAX_QUERIES];  // among all the step's queries, as they lie in its result
+    int64_t count, kv_head;
+    const int32_t *blocks;
+} Item;
 
-_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "an item must fit in a thread's scratch");
+_Static_assert(sizeof(Item) <= SCRATCH_BYTES, "an item must fit in a thread's scratch");
 
-// Offsets of the pages of a span, and of the next one.
 typedef struct {
-    int64_t pages[2 * SPAN_PAGES];
+    int64_t first_query, rows;
+    Range keys;  // that some of these queries see, counted from the start of the span
+} Tile;
+
+typedef struct {
+    int64_t pages[2 * SPAN_PAGES];  // offsets: of its own, and of the next span's
+    Range keys;                     // that some tile sees
+    int num_tiles;
+    Tile tiles[MAX_TILES];
 } Span;
 
-// Consecutive terms of a tile's sums: `depth` pairs of vectors from the cache.
-typedef struct {
-    const char *left, *right;
-    int64_t depth;
-    intptr_t ahead;  // from each vector to the memory to prefetch
-} Terms;
-
-// out[rows][2 * LANES] (+)= x[rows][all terms] @ terms, whose vectors lie `stride` bytes apart.
-INLINE void multiply_tile(DType dtype, int rows, const float *x, const Terms *terms, int count, int64_t stride,
-                          bool accumulate, float *out) {
-    Pair sums[TILE_ROWS];
-    FOR_ROWS(r, rows)
-        sums[r] = accumulate ? (Pair){load(out + r * ROW), load(out + r * ROW + LANES)} : (Pair){{0}, {0}};
-    for (const Terms *part = terms; part < terms + count; part++) {
-        const char *left = part->left, *right = part->right;
-        const float *end = x + part->depth;
-        PARTLY_UNROLLED for (; x < end; x++, left += stride, right += stride) {
-            prefetch(left, part->ahead);
-            if (LANES >= PAGE) prefetch(right, part->ahead);  // narrower pairs lie side by side
-            const Pair pair = {load_as(dtype, left), load_as(dtype, right)};
-            FOR_ROWS(r, rows) add_products(&sums[r], x[r * ROW], pair);
-        }
-    }
-    FOR_ROWS(r, rows) {
-        store(out + r * ROW, sums[r].left);
-        store(out + r * ROW + LANES, sums[r].right);
-    }
+// What some query from `first` to `end` sees.
+static Range visible_to(const Item *item, int64_t first, int64_t end) {
+    return (Range){item->visible[first].first, item->visible[end - 1].end};
 }
 
-static void multiply(DType dtype, int rows, const float *x, const Terms *terms, int count, int64_t stride,
-                     bool accumulate, float *out) {
-    WITH_DTYPE(dtype, WITH_ROWS(rows, multiply_tile(DTYPE, ROWS, x, terms, count, stride, accumulate, out)));
+static Range within_span(Range positions, int64_t start) {
+    return (Range){max(positions.first - start, 0), min(positions.end - start, SPAN)};
+}
+
+static void find_span(const Cache *cache, const Item *item, int64_t start, Span *span) {
+    const int64_t count = item->count;
+    const Range visible = visible_to(item, 0, count);
+    for (int page = 0; page < 2 * SPAN_PAGES; page++) {
+        // A page that is not visible may have no block, so the nearest visible one stands in for it.
+        const uint32_t position = min(max(start + page * PAGE, visible.first), visible.end - 1);
+        const uint32_t block_size = cache->block_size, block = item->blocks[position / block_size];
+        span->pages[page] = page_offset(cache, block, item->kv_head, position % block_size);
+    }
+    span->keys = within_span(visible, start);
+    span->num_tiles = 0;
+    for (int64_t tile = 0, tiles = divide_up(count, TILE_ROWS); tile < tiles; tile++) {
+        const int64_t first = start_of_part(tile, tiles, count), end = start_of_part(tile + 1, tiles, count);
+        const Range keys = within_span(visible_to(item, first, end), start);
+        if (keys.first < keys.end) span->tiles[span->num_tiles++] = (Tile){first, end - first, keys};
+    }
 }
 
 // Scores whole pairs of vectors, so also slots that hold no key. Reading keys prefetches their values.
-static void score(const Cache *cache, const Span *span, Range keys, int rows, const float *queries, float *scores) {
-    const int64_t size = size_of(cache->dtype);
-    for (int64_t left = keys.first / (2 * LANES) * (2 * LANES); left < keys.end; left += 2 * LANES) {
-        const int64_t right = left + LANES;
-        const Terms channels = {cache->keys + span->pages[left / PAGE] + left % PAGE * size,
-                                cache->keys + span->pages[right / PAGE] + right % PAGE * size, cache->head_size,
-                                (intptr_t)cache->values - (intptr_t)cache->keys};
-        multiply(cache->dtype, rows, queries, &channels, 1, PAGE * size, false, scores + left);
-    }
-}
-
-// Turns one query's scores into weights, and rescales what it has gathered so far to the new top.
-static void weigh(const Attend *op, int64_t span_start, Range keys, Softmax *softmax, float *scores, float *output) {
-    const int32_t first = softmax->visible.first - span_start, end = softmax->visible.end - span_start;
-    const int32_t first_vector = keys.first / LANES * LANES;
-    const float scale = op->scale;
-    floats tops = splat(softmax->top);
-    for (int32_t i = first_vector; i < keys.end; i += LANES) {
-        floats scaled = load(scores + i) * scale;
-        if (i < first || i + LANES > end)
-            scaled = where((lane_numbers() + i >= first) & (lane_numbers() + i < end), scaled, splat(-INFINITY));
-        store(scores + i, scaled);
-        tops = larger(scaled, tops);
-    }
-    const float top = largest_lane(tops);
-    floats total = softmax->total;
-    if (top > softmax->top) {
-        const floats shrink = exponential(splat(softmax->top - top));
-        for (int64_t i = 0; i < op->cache.head_size; i += LANES) store(output + i, load(output + i) * shrink);
-        total *= shrink;
-    }
-    for (int32_t i = first_vector; i < keys.end; i += LANES) {
-        const floats weights = exponential(load(scores + i) - top);
-        store(scores + i, weights);
-        total += weights;
-    }
-    softmax->top = top;
-    softmax->total = total;
-}
-
-// Reads the slots of `keys` and no others, which may hold NaN. Reading values prefetches the next span's keys.
-static void gather_values(const Cache *cache, const Span *span, Range keys, int rows, const float *weights,
-                          float *outputs) {
-    const int64_t size = size_of(cache->dtype), slot_bytes = cache->head_size * size;
-    Terms slots[SPAN_PAGES];
-    int count = 0;
-    for (int64_t first = keys.first; first < keys.end; first += slots[count++].depth) {
-        const char *page = cache->values + span->pages[first / PAGE], *values = page + first % PAGE * slot_bytes;
-        const char *next_keys = cache->keys + span->pages[first / PAGE + SPAN_PAGES];
-        slots[count] = (Terms){values, values + LANES * size, min(PAGE - first % PAGE, keys.end - first),
-                               (intptr_t)next_keys - (intptr_t)page};
-    }
-    for (int64_t channel = 0; channel < cache->head_size; channel += 2 * LANES) {
-        multiply(cache->dtype, rows, weights + keys.first, slots, count, slot_bytes, true, outputs + channel);
-        for (int i = 0; i < count; i++) {
-            slots[i].left += 2 * LANES * size;
-            slots[i].right += 2 * LANES * size;
+static void score(const Cache *cache, const Span *span, Item *item) {
+    const int64_t size = size_of(cache->dtype), head_size = cache->head_size;
+    for (int64_t left = span->keys.first / (2 * LANES) * (2 * LANES); left < span->keys.end; left += 2 * LANES) {
+        const int64_t right = left + LANES, pages[] = {span->pages[left / PAGE], span->pages[right / PAGE]};
+        Terms terms = {
+            .left = cache->keys + pages[0] + left % PAGE * size,
+            .right = cache->keys + pages[1] + right % PAGE * size,
+            .depth = head_size,
+            .wanted = {cache->values + pages[0] + left % PAGE * head_size * size, cache->values + pages[1]},
+        };
+        const Operand channels = {cache->dtype, PAGE * size, &terms, 1};
+        if (span->num_tiles > 1) widen(&channels, item->panel);
+        for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
+            if (left >= tile->keys.end || right + LANES <= tile->keys.first) continue;
+            const float *queries = (float *)&item->queries[tile->first_query];
+            float *scores = (float *)&item->scores[tile->first_query] + left;
+            if (span->num_tiles > 1) multiply_panel(tile->rows, queries, item->panel, head_size, false, scores);
+            else multiply_cached(tile->rows, queries, &channels, false, scores);
         }
     }
 }
 
-// A page outside `visible` may have no block, so the nearest page inside stands in for it.
-static Span span_at(const Cache *cache, const int32_t *blocks, int64_t kv_head, Range visible, int64_t start) {
-    Span span;
-    for (int page = 0; page < 2 * SPAN_PAGES; page++) {
-        const uint32_t position = min(max(start + page * PAGE, visible.first), visible.end - 1);
-        const uint32_t block_size = cache->block_size;
-        span.pages[page] = page_offset(cache, blocks[position / block_size], kv_head, position % block_size);
+// A tile takes the slots of its keys and no others, which may hold NaN. Reading values prefetches the next span's keys.
+static void gather_values(const Cache *cache, const Span *span, Item *item) {
+    const int64_t size = size_of(cache->dtype);
+    Terms pages[SPAN_PAGES];
+    Operand slots = {cache->dtype, cache->head_size * size, pages, 0};
+    for (int64_t first = span->keys.first; first < span->keys.end; first += slots.parts[slots.count++].depth) {
+        const char *values = cache->values + span->pages[first / PAGE] + first % PAGE * slots.stride;
+        const char *next_keys = cache->keys + span->pages[first / PAGE + SPAN_PAGES];
+        slots.parts[slots.count] = (Terms){
+            .left = values,
+            .right = values + LANES * size,
+            .depth = min(PAGE - first % PAGE, span->keys.end - first),
+            .wanted = {next_keys, next_keys + LANES * PAGE * size},
+        };
     }
-    return span;
+    for (int64_t channel = 0; channel < cache->head_size; channel += 2 * LANES) {
+        if (span->num_tiles > 1) widen(&slots, item->panel + span->keys.first);
+        for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
+            const int64_t first = tile->keys.first, depth = tile->keys.end - first;
+            const float *weights = (float *)&item->scores[tile->first_query] + first;
+            float *outputs = (float *)&item->outputs[tile->first_query] + channel;
+            if (span->num_tiles > 1) multiply_panel(tile->rows, weights, item->panel + first, depth, true, outputs);
+            else multiply_cached(tile->rows, weights, &slots, true, outputs);
+        }
+        for (Terms *part = slots.parts; part < slots.parts + slots.count; part++) {
+            part->left += 2 * LANES * size;
+            part->right += 2 * LANES * size;
+            for (int stream = 0; stream < STREAMS; stream++) part->wanted[stream] += 2 * LANES * PAGE * size;
+        }
+    }
 }
 
 // For an item's first span, which no earlier one has prefetched.
@@ -164,71 +147,129 @@ INLINE void prefetch_keys(const Cache *cache, const Span *span) {
             prefetch(cache->keys + span->pages[page], byte);
 }
 
-// What some query from `first` to `end` sees. Both bounds grow with the token.
-static Range visible_to(const Scratch *scratch, int64_t first, int64_t end) {
-    return (Range){scratch->softmax[first].visible.first, scratch->softmax[end - 1].visible.end};
-}
-
-static void attend_spans(const Attend *op, const int32_t *blocks, int64_t kv_head, int64_t count, Scratch *scratch) {
-    const Range visible = visible_to(scratch, 0, count);
-    const int64_t tiles = divide_up(count, TILE_ROWS);
-    for (int64_t start = visible.first / SPAN * SPAN; start < visible.end; start += SPAN) {
-        const Span span = span_at(&op->cache, blocks, kv_head, visible, start);
-        if (start <= visible.first) prefetch_keys(&op->cache, &span);
-        for (int64_t tile = 0; tile < tiles; tile++) {
-            const int64_t first = start_of_part(tile, tiles, count), end = start_of_part(tile + 1, tiles, count);
-            const Range seen = visible_to(scratch, first, end);
-            const Range keys = {max(seen.first - start, 0), min(seen.end - start, SPAN)};  // within the span
-            if (keys.first >= keys.end) continue;
-            score(&op->cache, &span, keys, end - first, (float *)&scratch->queries[first], (float *)scratch->scores);
-            for (int64_t q = first; q < end; q++)
-                weigh(op, start, keys, &scratch->softmax[q], scratch->scores[q - first], scratch->outputs[q]);
-            gather_values(&op->cache, &span, keys, end - first, (float *)scratch->scores,
-                          (float *)&scratch->outputs[first]);
-        }
+// Leaves each query's softmax and output in the item.
+static void attend_segment(const Cache *cache, Item *item, int64_t segment) {
+    for (int64_t q = 0; q < item->count; q++) {
+        item->softmax[q] = EMPTY_SOFTMAX;
+        memset(item->outputs[q], 0, round_up(cache->head_size, 2 * LANES) * sizeof(float));
+    }
+    const Range visible = visible_to(item, 0, item->count);
+    const int64_t end = min(visible.end, (segment + 1) * SEGMENT);
+    for (int64_t start = max(visible.first / SPAN * SPAN, segment * SEGMENT); start < end; start += SPAN) {
+        Span span;
+        find_span(cache, item, start, &span);
+        if (start <= visible.first) prefetch_keys(cache, &span);
+        score(cache, &span, item);
+        for (const Tile *tile = span.tiles; tile < span.tiles + span.num_tiles; tile++)
+            for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
+                weigh(&item->softmax[q], tile->keys, within_span(item->visible[q], start), item->scores[q],
+                      item->outputs[q], cache->head_size);
+        gather_values(cache, &span, item);
     }
 }
 
-static void attend_item(const void *context, int64_t item, Thread thread) {
-    const Step *step = context;
+// Runs are numbered kv head by kv head. The queries take on the scales of the scores and of the cached keys.
+static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     const Attend *op = step->op;
-    Scratch *scratch = thread.scratch;
-    const Run run = step->runs[item % step->num_runs];
-    const int64_t kv_head = item / step->num_runs, head_size = op->cache.head_size;
-    const int64_t group = op->num_heads / op->cache.num_kv_heads;
+    const Run run = step->runs[run_number % step->num_runs];
+    const int64_t head_size = op->cache.head_size, group = op->num_heads / op->cache.num_kv_heads;
     const int64_t qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
-    const int64_t count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);
-
-    float *results[MAX_QUERIES];
-    for (int64_t q = 0; q < count; q++) {
-        const int64_t token = first_token + (run.first_query + q) / group;
-        const int64_t head = kv_head * group + (run.first_query + q) % group, position = length - (end_token - token);
-        const Range visible = {max(position - op->behind + 1, 0), min(position + op->ahead, length)};
-        scratch->softmax[q] = (Softmax){visible, -FLT_MAX, {0}};
-        memcpy(scratch->queries[q], op->qkv + (token * qkv_heads + head) * head_size, head_size * sizeof(float));
-        memset(scratch->outputs[q], 0, round_up(head_size, 2 * LANES) * sizeof(float));
-        results[q] = op->out + (token * op->num_heads + head) * head_size;
-    }
-    attend_spans(op, op->block_table + op->table_starts[run.sequence], kv_head, count, scratch);
-    for (int64_t q = 0; q < count; q++) {
-        const float share = 1 / sum_of_lanes(scratch->softmax[q].total);
+    const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype);
+    item->count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);
+    item->kv_head = run_number / step->num_runs;
+    item->blocks = op->block_table + op->table_starts[run.sequence];
+    for (int64_t q = 0; q < item->count; q++) {
+        const int64_t token = first_token + (run.first_query + q) / group, position = length - (end_token - token);
+        const int64_t head = item->kv_head * group + (run.first_query + q) % group;
+        const float *query = op->qkv + (token * qkv_heads + head) * head_size;
         for (int64_t i = 0; i < head_size; i += LANES)
-            store_first(results[q] + i, load(scratch->outputs[q] + i) * share, head_size - i);
+            store(item->queries[q] + i, load_first(query + i, head_size - i) * scale);
+        item->visible[q] = (Range){max(position - op->behind + 1, 0), min(position + op->ahead, length)};
+        item->places[q] = token * op->num_heads + head;
     }
+    return item;
+}
+
+static float *result_at(const Attend *op, int64_t place) { return op->out + place * op->cache.head_size; }
+
+static Tally begin_result(const Attend *op, int64_t place) {
+    memset(result_at(op, place), 0, op->cache.head_size * sizeof(float));
+    return EMPTY_TALLY;
+}
+
+static void finish_result(const Attend *op, int64_t place, Tally tally) {
+    const float share = (float)(op->cache.value_scale * cache_unit(op->cache.dtype)) / tally.total;
+    float *result = result_at(op, place);
+    for (int64_t i = 0, left = op->cache.head_size; left > 0; i += LANES, left -= LANES)
+        store_first(result + i, load_first(result + i, left) * share, left);
+}
+
+static void attend_run(const void *context, int64_t run_number, Thread thread) {
+    const Attend *op = ((const Step *)context)->op;
+    Item *item = prepare_item(context, run_number, thread.scratch);
+    const Range visible = visible_to(item, 0, item->count);
+    Tally tallies[MAX_QUERIES];
+    for (int64_t q = 0; q < item->count; q++) tallies[q] = begin_result(op, item->places[q]);
+    for (int64_t segment = visible.first / SEGMENT; segment * SEGMENT < visible.end; segment++) {
+        attend_segment(&op->cache, item, segment);
+        for (int64_t q = 0; q < item->count; q++)
+            fold(&tallies[q], result_at(op, item->places[q]), tally_of(&item->softmax[q]), item->outputs[q],
+                 op->cache.head_size);
+    }
+    for (int64_t q = 0; q < item->count; q++) finish_result(op, item->places[q], tallies[q]);
+}
+
+static Partial *partial_at(const Step *step, int64_t place, int64_t segment) {
+    const int64_t bytes = sizeof(Partial) + step->op->cache.head_size * sizeof(float);
+    return (Partial *)(step->op->partials + (place * step->segments + segment) * bytes);
+}
+
+static void attend_segment_of_run(const void *context, int64_t number, Thread thread) {
+    const Step *step = context;
+    const int64_t segment = number % step->segments;
+    Item *item = prepare_item(step, number / step->segments, thread.scratch);
+    attend_segment(&step->op->cache, item, segment);
+    for (int64_t q = 0; q < item->count; q++) {
+        Partial *partial = partial_at(step, item->places[q], segment);
+        partial->tally = tally_of(&item->softmax[q]);
+        memcpy(partial->output, item->outputs[q], step->op->cache.head_size * sizeof(float));
+    }
+}
+
+static void fold_partials(const void *context, int64_t place, Thread thread) {
+    (void)thread;
+    const Step *step = context;
+    Tally tally = begin_result(step->op, place);
+    for (int64_t segment = 0; segment < step->segments; segment++) {
+        const Partial *partial = partial_at(step, place, segment);
+        fold(&tally, result_at(step->op, place), partial->tally, partial->output, step->op->cache.head_size);
+    }
+    finish_result(step->op, place, tally);
 }
 
 void op_attend(Pool *pool, const void *arguments, int64_t rows) {
     const Attend *op = arguments;
-    const int64_t group = op->num_heads / op->cache.num_kv_heads;
+    int32_t sequences = 0, longest = 0;
+    for (; sequences < op->num_sequences && op->query_starts[sequences] < rows; sequences++)
+        longest = max(longest, op->context_lengths[sequences]);
+    const int64_t all_queries = op->query_starts[sequences] * op->num_heads, threads = pool_threads(pool);
+    // A few long runs would not divide evenly among the threads, so their segments are shared out.
+    int64_t segments = divide_up(longest, SEGMENT);
+    if (threads == 1 || all_queries * segments > op->num_partials) segments = 1;
     // Shorter runs only if threads would otherwise have nothing to do.
-    const int64_t queries_per_run = min(divide_up(rows * op->num_heads, pool_threads(pool)), MAX_QUERIES);
+    const int64_t queries_per_run = min(divide_up(all_queries * segments, threads), MAX_QUERIES);
+
+    const int64_t group = op->num_heads / op->cache.num_kv_heads;
     Run *runs = (Run *)op->workspace;
     int64_t num_runs = 0;
-    for (int32_t sequence = 0; sequence < op->num_sequences && op->query_starts[sequence] < rows; sequence++) {
+    for (int32_t sequence = 0; sequence < sequences; sequence++) {
         const int64_t queries = (op->query_starts[sequence + 1] - op->query_starts[sequence]) * group;
         for (int32_t first = 0; first < queries; first += queries_per_run) runs[num_runs++] = (Run){sequence, first};
     }
-    parallel_for(pool, num_runs * op->cache.num_kv_heads, attend_item, &(Step){op, runs, num_runs, queries_per_run});
+    const Step step = {op, runs, num_runs, queries_per_run, segments};
+    parallel_for(pool, num_runs * op->cache.num_kv_heads * segments, segments > 1 ? attend_segment_of_run : attend_run,
+                 &step);
+    if (segments > 1) parallel_for(pool, all_queries, fold_partials, &step);
 }

@@ -1,12 +1,14 @@
-// Between float32, in which all arithmetic is done, and the three types in which matrices and the cache are stored.
+// Between float32, in which all arithmetic is done, and the types in which matrices and the cache are stored.
 #pragma once
 
 #include "operations.h"
 #include "vector.h"
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t quarters __attribute__((vector_size(LANES)));
 
-INLINE int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE bool is_float8(DType dtype) { return dtype == FLOAT8_E4M3 || dtype == FLOAT8_E5M2; }
+INLINE int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : is_float8(dtype) ? 1 : 2; }
 
 // Runs the statement with DTYPE as a constant, so that what it inlines is specialised.
 #define WITH_DTYPE(dtype, ...) \
@@ -71,6 +73,22 @@ INLINE halves to_bfloat16(floats v) {
     return __builtin_convertvector((words)where(v == v, (floats)rounded, splat(NAN)) >> 16, halves);
 }
 
+// The same, but it saturates, infinities too.
+INLINE quarters to_float8(DType dtype, floats v) {
+    const int mantissa_bits = dtype == FLOAT8_E4M3 ? 3 : 2, dropped = 23 - mantissa_bits;
+    const int bias = dtype == FLOAT8_E4M3 ? 7 : 15;
+    const float largest = dtype == FLOAT8_E4M3 ? 448 : 57344, smallest_normal = 2.0f / (1 << bias);
+    const floats unbounded = (floats)((words)v & 0x7fffffff);
+    const floats magnitude = where(unbounded < largest, unbounded, splat(largest));
+    const words bits = (words)magnitude;
+    const words normal = (bits - ((127 - bias) << 23) + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
+    const floats coarse = splat(smallest_normal * (1 << dropped));  // near it, a float32 counts in subnormal steps
+    const words subnormal = (words)(magnitude + coarse) - (words)coarse;
+    const words code = (words)where(magnitude < smallest_normal, (floats)subnormal, (floats)normal);
+    return __builtin_convertvector(code | (words)((v != v) & 0x7f) | ((words)v >> 24 & 0x80), quarters);
+}
+
+// Not for 8 bits, which cache.h loads in pairs.
 INLINE floats load_as(DType dtype, const void *from) {
     if (dtype == FLOAT32) return load(from);
     halves h;
@@ -81,10 +99,13 @@ INLINE floats load_as(DType dtype, const void *from) {
 INLINE void store_as(DType dtype, void *to, floats v) {
     if (dtype == FLOAT32) {
         store(to, v);
-        return;
+    } else if (is_float8(dtype)) {
+        const quarters q = to_float8(dtype, v);
+        memcpy(to, &q, sizeof q);
+    } else {
+        const halves h = dtype == FLOAT16 ? to_float16(v) : to_bfloat16(v);
+        memcpy(to, &h, sizeof h);
     }
-    const halves h = dtype == FLOAT16 ? to_float16(v) : to_bfloat16(v);
-    memcpy(to, &h, sizeof h);
 }
 
 // As load_first, for numbers that lie `stride` numbers apart.

@@ -11,7 +11,7 @@ INLINE floats polynomial(floats x, const float *coefficients, int count) {
     return sum;
 }
 
-// For x <= 0. Exactly 1 at 0, and exactly 0 where the result would be subnormal.
+// For x below 88. Exactly 1 at 0, and exactly 0 where the result would be subnormal.
 INLINE floats exponential(floats x) {
     static const float taylor[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;

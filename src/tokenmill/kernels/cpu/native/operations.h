@@ -9,7 +9,7 @@
 #include "pool.h"
 
 typedef int64_t DType;
-enum { BFLOAT16, FLOAT16, FLOAT32 };
+enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3, FLOAT8_E5M2 };  // the last two only for the cache
 
 typedef int64_t Activation;
 enum { IDENTITY, SILU, GELU, GELU_TANH, RELU };
@@ -67,6 +67,8 @@ typedef struct {
     char *keys;  // pages, as cache.h lays them out
     char *values;
     DType dtype;
+    double key_scale;  // what is stored has been divided by these
+    double value_scale;
     int64_t block_size;
     int64_t num_kv_heads;
     int64_t head_size;
@@ -162,6 +164,8 @@ typedef struct {
     const int32_t *block_table;
     float *out;
     int32_t *workspace;  // [rows * num_heads / num_kv_heads][2]
+    char *partials;      // [num_partials][2 + head_size] floats
+    int64_t num_partials;
 } Attend;
 
 typedef struct {

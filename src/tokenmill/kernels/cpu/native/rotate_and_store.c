@@ -24,9 +24,10 @@ INLINE void store_head(DType dtype, const Cache *cache, int64_t slot, int64_t kv
     const int64_t size = size_of(dtype), head_size = cache->head_size;
     char *key_column = cache->keys + page + slot % PAGE * size;
     char *value_row = cache->values + page + slot % PAGE * head_size * size;
+    const float key_scale = cache->key_scale, value_scale = cache->value_scale;
     for (int64_t i = 0, left = head_size; left > 0; i += LANES, left -= LANES) {
-        scatter(dtype, key_column + i * PAGE * size, PAGE, load_first(key + i, left), left);
-        scatter(dtype, value_row + i * size, 1, load_first(value + i, left), left);
+        scatter(dtype, key_column + i * PAGE * size, PAGE, load_first(key + i, left) / key_scale, left);
+        scatter(dtype, value_row + i * size, 1, load_first(value + i, left) / value_scale, left);
     }
 }
 
@@ -40,8 +41,8 @@ static void process_token(const RotateAndStore *op, int64_t token) {
         if (op->rotary) rotate(head, op->rotary + op->positions[token] * op->rotated, op->rotated / 2);
     }
     for (int64_t h = 0; h < num_kv_heads; h++)
-        WITH_DTYPE(op->cache.dtype,
-                   store_head(DTYPE, &op->cache, op->slots[token], h, keys + h * head_size, values + h * head_size));
+        WITH_CACHE_DTYPE(op->cache.dtype, store_head(DTYPE, &op->cache, op->slots[token], h, keys + h * head_size,
+                                                     values + h * head_size));
 }
 
 static void process_tokens(const void *context, int64_t item, Thread thread) {
