@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.kernels.batches import make_batch
+from tests.kernels.comparing import REFERENCE, normal
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
-from tokenmill.kernels.cpu.fields import CACHE_DTYPES, DTYPES
+from tokenmill.kernels.cpu.fields import DTYPES
 from tokenmill.kernels.cpu.kernels import ROWS_AT_ONCE
 from tokenmill.kernels.cpu.library import runnable_variants
 from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
@@ -119,13 +120,17 @@ def test_attention_ignores_chunks_blocks_and_neighbours(cpu_kernels, heads, kv_h
     assert same_bits(whole, in_chunks(cpu_kernels(3), [0, 1, 2, 15, 63, 64, 65, 70, 131, 132, 149, length], 48, 5))
 
 
-@pytest.mark.parametrize("cache_dtype", [None, *CACHE_DTYPES[len(DTYPES) :]], ids=str)
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(3, 1, 24, None), (14, 2, 8, 530)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "cache_dtype"),
+    [(3, 1, 24, None, None), (7, 1, 8, 530, torch.float8_e4m3fn), (2, 2, 16, 40, torch.float8_e5m2)],
+    ids=str,
+)
 def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, kv_heads, size, window, cache_dtype):
     """One thread takes all of a query's segments in turn, and in a small step several threads take one each."""
     length, block_size = 1100, 16
-    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, window=window, key_scale=0.3, value_scale=1.7)
-    qkv = 3 * torch.randn(length, (heads + 2 * kv_heads) * size)  # scores so far apart that the top often moves
+    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, window=window, key_scale=0.25, value_scale=2)
+    kernels = cpu_kernels(1)
+    qkv = normal(kernels, length, (heads + 2 * kv_heads) * size, scale=3)  # the top of the scores then often moves
     blocks = random.Random(0).sample(range(70), 70)
 
     def in_chunks(kernels, cuts):
@@ -135,4 +140,6 @@ def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, 
         return torch.cat([kernels.attend(qkv[batch.positions], spec, cache, batch) for batch in batches])
 
     cuts = [0, 505, 511, 512, 513, 520, 1020, 1030, 1041, 1042, 1099, length]
-    assert same_bits(in_chunks(cpu_kernels(1), [0, length]), in_chunks(cpu_kernels(3), cuts))
+    whole = in_chunks(kernels, [0, length])
+    assert same_bits(whole, in_chunks(cpu_kernels(3), cuts))
+    assert torch.allclose(whole, in_chunks(REFERENCE, [0, length]), atol=1e-3)

@@ -5,6 +5,7 @@ from tokenmill.kernels.operands import AttentionSpec, Norm
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp
 from tokenmill.layers.decoder import Decoder
 from tokenmill.models.loader import Weights
+from tokenmill.weights.quantised.cache_scales import read_cache_scales
 
 ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -18,6 +19,10 @@ def attention_spec(
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
 ) -> AttentionSpec:
+    """`weights` are those of the layer's attention module."""
+    key_scale, value_scale = read_cache_scales(
+        weights.checkpoint, weights.prefix, config.num_kv_heads, keys_normed=key_norm is not None
+    )
     return AttentionSpec(
         config.num_heads,
         config.num_kv_heads,
@@ -27,6 +32,8 @@ def attention_spec(
         query_norm=query_norm,
         key_norm=key_norm,
         window=config.windows[layer],
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
 
 
@@ -48,7 +55,7 @@ def llama_style(
         return Attention(
             weights.kernels,
             scope.linear(qkv_projections(config), hidden, bias=qkv_bias, norm=norm),
-            attention_spec(config, weights, index, query_norm=query_norm, key_norm=key_norm),
+            attention_spec(config, scope, index, query_norm=query_norm, key_norm=key_norm),
             scope.linear({"o_proj": hidden}, config.num_heads * config.head_size, bias=output_bias),
         )
 

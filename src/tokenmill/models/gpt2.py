@@ -20,7 +20,9 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         attention = Attention(
             kernels,
             scope.linear({"attn.c_attn": 3 * hidden}, hidden, bias=True, norm=ln_1, transposed=True),
-            attention_spec(config, weights, index, scale=scale / (index + 1) if config.scale_by_layer else scale),
+            attention_spec(
+                config, scope / "attn", index, scale=scale / (index + 1) if config.scale_by_layer else scale
+            ),
             scope.linear({"attn.c_proj": hidden}, hidden, bias=True, transposed=True),
         )
         mlp = Mlp(

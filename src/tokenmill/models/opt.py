@@ -28,7 +28,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         attention = Attention(
             kernels,
             self_attn.linear(qkv_projections(config), hidden, bias=bias, norm=before_attention),
-            attention_spec(config, weights, index),
+            attention_spec(config, self_attn, index),
             self_attn.linear({"out_proj": hidden}, hidden, bias=bias),
         )
         mlp = Mlp(

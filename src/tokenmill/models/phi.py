@@ -19,7 +19,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         return Attention(
             kernels,
             scope.linear(qkv_projections(config), hidden, bias=True),
-            attention_spec(config, weights, index, query_norm=query_norm, key_norm=key_norm),
+            attention_spec(config, scope, index, query_norm=query_norm, key_norm=key_norm),
             scope.linear({"dense": hidden}, config.num_heads * config.head_size, bias=True),
         )
 
