@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tokenmill.kernels.triton.cache import run_as_ours
+
 
 @dataclass(frozen=True)
 class Card:
@@ -46,7 +48,7 @@ class Card:
         """A kernel whose DEPENDENT is set may start while the one before it runs. See `await_inputs`."""
         if options.get("DEPENDENT"):
             options["launch_pdl"] = True
-        kernel[grid](*args, **options)
+        run_as_ours(kernel[grid], *args, **options)
 
 
 @triton.jit
