@@ -21,13 +21,15 @@ from tokenmill.weights.quantised import readers
 from tokenmill.weights.quantised.dummy import dummy_matrix
 from tokenmill.weights.quantised.stored import Shape, StoredModule
 from tokenmill.weights.selection import select_weight_files
+from tokenmill.weights.upload import Uploader
 
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Checkpoint(ABC):
-    """A context manager. A tensor that was read stays valid after it closes, and keeps its whole file mapped."""
+    """A context manager. A tensor that was read stays valid after it closes; on the CPU it keeps its file mapped."""
 
+    device: torch.device  # where all that is read comes; on a GPU, in the order of the current stream
     names: frozenset[str]  # empty for dummy weights
     num_parameters: int | None  # the elements of all tensors; None for dummy weights
 
@@ -60,12 +62,12 @@ class Checkpoint(ABC):
 
 
 def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
-    """Download the weights if need be. Plain tensors come on the CPU; quantised and dummy ones on `device`."""
+    """Downloads the weights if need be."""
     if config.args.load_format == "dummy":
         return _DummyCheckpoint(config.model, device)
     selected = select_weight_files(config.files, config.args.load_format)
     paths = config.files.fetch(selected.names)
-    tensors, quantisation = _gather(paths, selected.index), config.model.quantisation
+    (tensors, homes), quantisation = _gather(paths, selected.index), config.model.quantisation
     if quantisation and quantisation.method == "bitsandbytes":
         then = f"quantised to {config.model.quantise_to}"
         logger.info(
@@ -75,10 +77,17 @@ def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
             if config.model.quantise_to
             else 'take the memory of unquantised ones; quantization="int8" halves that',
         )
-    return _StoredCheckpoint(config, tensors, MappedPages(paths, tensors.values()), device)
+    uploader = Uploader(homes, device) if _needs_upload(device) else None
+    return _StoredCheckpoint(config, tensors, MappedPages(paths, tensors.values()), device, uploader)
 
 
-def _gather(paths: list[Path], index: dict[str, str]) -> dict[str, torch.Tensor]:
+def _needs_upload(device: torch.device) -> bool:
+    """A CPU's kernels pack straight from the mapped files."""
+    return device.type != "cpu"
+
+
+def _gather(paths: list[Path], index: dict[str, str]) -> tuple[dict[str, torch.Tensor], dict[str, Path]]:
+    """The tensors, and the file of each."""
     tensors: dict[str, torch.Tensor] = {}
     homes: dict[str, Path] = {}
     for path in paths:
@@ -88,19 +97,25 @@ def _gather(paths: list[Path], index: dict[str, str]) -> dict[str, torch.Tensor]
             if name in homes:
                 raise ModelError(f"The tensor {name!r} is in both {homes[name]} and {path}; move the stale file away.")
             tensors[name], homes[name] = tensor, path
-    return tensors
+    return tensors, homes
 
 
 class _StoredCheckpoint(Checkpoint):
     def __init__(
-        self, config: EngineConfig, tensors: dict[str, torch.Tensor], pages: MappedPages, device: torch.device
+        self,
+        config: EngineConfig,
+        tensors: dict[str, torch.Tensor],
+        pages: MappedPages,
+        device: torch.device,
+        uploader: Uploader | None,
     ) -> None:
+        self.device = device
         self.names = frozenset(tensors)
         self.num_parameters = sum(tensor.numel() for tensor in tensors.values())
         self._source = config.files.source
         self._quantisation = config.model.quantisation
         self._pages = pages
-        self._device = device
+        self._uploader = uploader
         self._tensors = tensors
         self._unread = {name for name in tensors if not (self._quantisation and name.endswith(readers.UNUSED))}
         total_bytes = sum(tensors[name].nbytes for name in self._unread)
@@ -129,7 +144,7 @@ class _StoredCheckpoint(Checkpoint):
                 "restore the config.json that was saved with these weights."
             )
         scheme = self._quantisation.scheme_of(module) or self._quantisation.schemes[-1]
-        stored = StoredModule(module, outputs, inputs, scheme, self._device, self._source, self.names, self._read)
+        stored = StoredModule(module, outputs, inputs, scheme, self.device, self._source, self.names, self._read)
         if transposed and scheme.layout not in readers.TRANSPOSING:
             raise stored.error(f"is a Conv1D quantised with {self._quantisation.method}")
         # AutoGPTQ gives every module a bias, of zeros where the architecture has none.
@@ -171,6 +186,8 @@ class _StoredCheckpoint(Checkpoint):
                 f"The tensor {name!r} of {self._source!r} has the shape {list(tensor.shape)}, but config.json implies "
                 f"{list(shapes[0])}; check that config.json and hf_overrides fit these weights."
             )
+        if self._uploader is not None:
+            tensor = self._uploader.upload(name, tensor)
         self._count_as_read(name)
         return tensor
 
@@ -186,6 +203,8 @@ class _StoredCheckpoint(Checkpoint):
         if complete:  # tied and unused tensors are never read
             self._progress.update(sum(tensor.nbytes for name, tensor in self._tensors.items() if name in self._unread))
         self._progress.close()
+        if self._uploader is not None:
+            self._uploader.close()
         self._pages.close()
         self._tensors = {}
 
@@ -198,6 +217,7 @@ class _DummyCheckpoint(Checkpoint):
     _PERIOD = 1_000_003
 
     def __init__(self, model: ModelConfig, device: torch.device) -> None:
+        self.device = device
         self.names = frozenset()
         self.num_parameters = None
         self._quantisation = model.quantisation

@@ -1,10 +1,12 @@
 """One file of weights, as tensors that are mapped from it: no page is read until a tensor is used."""
 
+import json
 import pickle
 import re
 import warnings
 import zipfile
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import safe_open
@@ -19,7 +21,7 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
     except OSError as error:
-        raise ModelError(f"Cannot read {path} ({error.strerror}); restore the file or its permissions.") from None
+        raise unreadable(path, error) from None
     if start == _LFS_POINTER:
         raise ModelError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull` in its folder.")
     try:
@@ -31,9 +33,25 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
             raise CapacityError(
                 f"There is too little memory to open {path}; free some, or use smaller shards."
             ) from None
-        # In the Hub's cache the name is a link, and deleting only the link would bring the same bytes back.
-        stored = f"delete {path.resolve()}" if path.is_symlink() else "delete it"
-        raise ModelError(f"{path} is truncated or corrupt; {stored} and download or copy it again.") from error
+        raise damaged(path) from error
+
+
+def safetensors_spans(file: BinaryIO) -> dict[str, range]:
+    """Where each tensor's bytes lie in a file that `map_tensors` has accepted, which the package does not tell."""
+    header_bytes = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    return {name: range(*(8 + header_bytes + at for at in each["data_offsets"])) for name, each in header.items()}
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(f"Cannot read {path} ({error.strerror}); restore the file or its permissions.")
+
+
+def damaged(path: Path) -> ModelError:
+    # In the Hub's cache the name is a link, and deleting only the link would bring the same bytes back.
+    stored = f"delete {path.resolve()}" if path.is_symlink() else "delete it"
+    return ModelError(f"{path} is truncated or corrupt; {stored} and download or copy it again.")
 
 
 def _map_safetensors(path: Path) -> dict[str, torch.Tensor]:

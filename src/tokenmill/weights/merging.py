@@ -24,6 +24,7 @@ class MergedCheckpoint(Checkpoint):
         self._base = unwrapped(checkpoint, base.source, has_adapter=base.is_beside_adapter)
         self._base_source, self._is_tied = base.source, base.is_tied
         self._adapter = adapter
+        self.device = checkpoint.device
         self.names = self._base.names
         self.num_parameters = checkpoint.num_parameters
         # The adapter's names of modules and tensors, by their bare forms.
@@ -133,7 +134,7 @@ class MergedCheckpoint(Checkpoint):
             self._superseded += [
                 each for each in self.names if each.startswith(f"{module}.") and not each.endswith(".bias")
             ]
-        return tensor
+        return tensor.to(self.device)
 
     def _change(self, module: str, outputs: int, inputs: int) -> Change | None:
         own = self._spelling(module)
@@ -158,7 +159,8 @@ class MergedCheckpoint(Checkpoint):
         if rows.shape[1] != weight.shape[1]:
             raise adapter.misshapen(own, rows.shape, (len(rows), weight.shape[1]))
         self._used.add(("rows", own))
-        return weight.float().index_copy(0, token_ids.to(weight.device), rows.to(weight.device, torch.float32))
+        merged = weight.to(torch.float32, copy=True)
+        return merged.index_copy_(0, token_ids.to(merged.device), rows.to(merged))
 
 
 def _merged(weight: Tensor, change: Change) -> Tensor:

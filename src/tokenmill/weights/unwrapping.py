@@ -31,6 +31,7 @@ def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False)
 
 class _UnwrappedCheckpoint(Checkpoint):
     def __init__(self, checkpoint: Checkpoint, stored_names: dict[str, str]) -> None:
+        self.device = checkpoint.device
         self.names = frozenset(stored_names)
         self.num_parameters = checkpoint.num_parameters
         self._checkpoint = checkpoint
