@@ -61,7 +61,9 @@ class Worker:
             raise EngineFailed(f"the engine gave no reply in {self._timeout} s")
         line = self._process.stdout.readline()
         if not line:
-            raise EngineFailed("the engine ended; its last words are above")
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            raise EngineFailed(f"the engine ended with status {self._process.returncode}; its last words are above")
         reply = json.loads(line)
         self.version, self.peak_bytes, self.cache_tokens = reply["version"], reply["peak_bytes"], reply["cache_tokens"]
         return reply["seconds"], reply["token_ids"]
