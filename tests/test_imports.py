@@ -24,6 +24,7 @@ VLLM_PATHS = {
     "tokenmill.utils": "random_uuid",
     "tokenmill.v1.engine.async_llm": "AsyncLLM",
     "tokenmill.v1.engine.exceptions": "EngineDeadError",
+    "tokenmill.v1.metrics.reader": "Counter Gauge Histogram Metric Vector",
 }
 IMPORT_THE_FRONT = f"""
 import importlib, pkgutil, sys

@@ -9,6 +9,7 @@ from tokenmill.config.arguments import Arguments
 from tokenmill.config.flags import SHORT_FLAGS
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.server_options import ServerArgs
+from tokenmill.config.speculative_options import SpeculativeArgs
 from tokenmill.config.variables import ENGINE_VARIABLES, SERVER_VARIABLES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,6 +35,24 @@ Flags have [several spellings](command-line.md#spelling), and the server has [mo
 | Argument | Takes | Default | Meaning |
 |---|---|---|---|
 {arguments}
+
+## Keys of `speculative_config`
+
+See [speculative decoding](speculative-decoding.md).
+
+| Key | Takes | Meaning |
+|---|---|---|
+{speculative_keys}
+
+vLLM's other keys are refused or get a line of notice, unless they have a value in brackets.
+
+| Why it is refused | Keys |
+|---|---|
+{speculative_refused}
+
+| Why it is ignored | Keys |
+|---|---|
+{speculative_ignored}
 
 ## Environment
 
@@ -168,10 +187,21 @@ def _tables(arguments: type[Arguments], spell: Callable[[str], str], variables: 
     }
 
 
+def _speculative_tables() -> dict[str, str]:
+    options = SpeculativeArgs.options().items()
+    return {
+        "speculative_keys": "\n".join(f"| `{key}` | {each.kind.description} | {each.help} |" for key, each in options),
+        "speculative_refused": _vllm_rows(SpeculativeArgs, "`{}`".format, refused=True),
+        "speculative_ignored": _vllm_rows(SpeculativeArgs, "`{}`".format, refused=False),
+    }
+
+
 def pages() -> dict[Path, str]:
     limits = {"max_kib": config_file.MAX_BYTES // 1024, "max_values": config_file.MAX_VALUES}
     return {
-        DOCS / "engine-arguments.md": ENGINE_PAGE.format(**_tables(EngineArgs, _keyword, ENGINE_VARIABLES)),
+        DOCS / "engine-arguments.md": ENGINE_PAGE.format(
+            **_tables(EngineArgs, _keyword, ENGINE_VARIABLES), **_speculative_tables()
+        ),
         DOCS / "server-arguments.md": SERVER_PAGE.format(**_tables(ServerArgs, _flag, SERVER_VARIABLES), **limits),
     }
 

@@ -12,9 +12,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from tokenmill.config.adapter import AdapterFiles
+from tokenmill.config.engine import EngineConfig
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.generation import GenerationConfig
 from tokenmill.config.model import ModelConfig
+from tokenmill.config.options import EngineArgs
+from tokenmill.config.speculative_options import SpeculativeArgs
 from tokenmill.plan import Job, Limits, Load, LogitEdits, Update
 
 READ_BYTES = 1 << 18
@@ -34,6 +37,24 @@ class Start(_Message):
     files: ModelFiles
     generation: GenerationConfig
     adapter: AdapterFiles | None
+    speculation: dict[str, Any] | None
+    draft: "Start | None"
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Start":
+        # These two are already applied, and may hold functions and other objects.
+        arguments = vars(config.args) | {"hf_overrides": None, "speculative_config": None}
+        speculation = vars(config.speculation) if config.speculation else None
+        draft = cls.of(config.draft) if config.draft else None
+        return cls(arguments, config.model, config.files, config.generation, config.adapter, speculation, draft)
+
+    def config(self) -> EngineConfig:
+        args, speculation = (
+            EngineArgs(**self.arguments),
+            SpeculativeArgs(**self.speculation) if self.speculation else None,
+        )
+        draft = self.draft.config() if self.draft else None
+        return EngineConfig(args, self.model, self.files, None, self.generation, self.adapter, speculation, draft)
 
 
 class Add(_Message):

@@ -8,6 +8,7 @@ Everything here is plain data about token ids. It is valid by the time it is bui
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -25,9 +26,42 @@ NO_TOKEN = -1
 def pending_token(draw: int) -> int:
     """Stands for a token that the host has not seen yet: the `draw`-th that the previous plan samples.
 
-    Real ids are never negative. The device looks the value up, so the next step need not wait for it.
+    Real ids are never negative. The device looks the value up, so the next step need not wait for it. The draws of
+    a plan's own `draft_steps` are numbered on from `Limits.max_draws`.
     """
     return -1 - draw
+
+
+class StepCosts(NamedTuple):
+    """Estimates of time, by which drafts are judged. A step of one token takes 1."""
+
+    cheap_tokens: int  # in a step, before the device is bound by arithmetic
+    cheap_token: float  # each of those but the first
+    dear_token: float  # each beyond them
+    verifying: float = 0.0  # a step's having drafts at all
+    draft_step: float = 0.0  # a draft model's step, as a share of the model's with as many tokens
+
+    def of_step(self, tokens: int) -> float:
+        num_dear = max(tokens - self.cheap_tokens, 0)
+        return 1 + (tokens - num_dear - 1) * self.cheap_token + num_dear * self.dear_token if tokens else 0.0
+
+    def of_one_more(self, tokens: int) -> float:
+        return self.of_step(tokens + 1) - self.of_step(tokens)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How to draft. A *draft* is a guess at one of a job's next tokens, which a step computes in order to verify it."""
+
+    max_length: int  # the most drafts for one job in a step
+    lengths: tuple[tuple[int, int], ...]  # ascending batch sizes from 1, each with the most drafts from there on
+    max_step_drafts: int  # for all jobs together
+    costs: StepCosts
+    ngram_sizes: tuple[int, int] | None  # the shortest and the longest to look up; None where a model drafts
+    draft_context: int = 0  # the positions that a draft model may compute
+
+    def length_at(self, batch_size: int) -> int:
+        return next(length for size, length in reversed(self.lengths) if size <= batch_size)
 
 
 @dataclass(frozen=True)
@@ -42,6 +76,15 @@ class Limits:
     prefix_caching: bool = True
     chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
     num_adapter_slots: int = 0  # the distinct adapters that one step may use
+    speculation: Speculation | None = None
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculation.max_step_drafts if self.speculation else 0
+
+    @property
+    def max_draws(self) -> int:
+        return self.max_num_seqs + self.max_drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,20 +134,29 @@ class Chunk(NamedTuple):
 
     job: Job
     start: int  # position of the first token; the cache holds all before it, or will once this step has stored its own
-    token_ids: Ints  # only a decoding chunk's may be a pending_token
+    token_ids: Ints  # the job's last token and its drafts may be a pending_token
     blocks: Ints  # the job's block table, up to the block of the chunk's last token
     # One token, and earlier steps computed every token before it. The first chunk after admission is never
     # decoding, even if it is one token long: its cache hits may be blocks that this very step fills.
     decoding: bool
     samples: bool  # it ends at the job's last token, so the step draws the next
-    # With `samples` and logit edits: all of the job's tokens, of which the last may be a pending_token.
+    # With `samples` and logit edits: all of the job's tokens up to the chunk's end, pending or not.
     history: Ints | None = None
     # With prompt logprobs: positions in this chunk whose logits must score the prompt token that follows them.
     scored: range = range(0)
+    num_drafts: int = 0  # its tokens after the job's last; the step draws after each of those too
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    def by_draw(self) -> list[Chunk]:
+        """For a chunk that samples: itself as each of its draws sees it, with no drafts, with one, and so on."""
+        job, start, token_ids, blocks, decoding, _, history, scored, num_drafts = self
+        return [
+            Chunk(job, start, token_ids[:end], blocks, decoding, True, history and history[:end], scored)
+            for end in (*range(-num_drafts, 0), None)
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +166,13 @@ class Plan:
     chunks: list[Chunk]
     num_tokens: int
     adapter_slots: dict[bytes, int] = field(default_factory=dict)  # where each adapter of its chunks is to be
+    num_drafts: int = 0  # among its tokens
+    draft_steps: Sequence[Plan] = ()  # for a draft model, to be run first
+
+    def drawing(self) -> list[Chunk]:
+        """For each draw, a chunk that ends just before it."""
+        sampling = [chunk for chunk in self.chunks if chunk.samples]
+        return [each for chunk in sampling for each in chunk.by_draw()] if self.num_drafts else sampling
 
 
 class TokenScore(NamedTuple):
@@ -130,8 +189,9 @@ class StepResult:
     """What the runner made of a plan."""
 
     token_ids: list[int]  # one for each draw, or NO_TOKEN
-    scores: dict[int, TokenScore] = field(default_factory=dict)  # by job id, for draws that want logprobs
+    scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # by job id, for draws that want logprobs
     prompt_scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # by job id, one for each scored position
+    draft_ids: Sequence[int] = ()  # the draws of the plan's draft_steps
 
 
 class Update(NamedTuple):
@@ -148,6 +208,30 @@ class Update(NamedTuple):
     error: str | None = None  # the cause of an "error" that did not come from the logits
 
 
+class DraftCounts(NamedTuple):
+    """Of verified drafts. As in vLLM's metrics, a *run* of them, one job's in one step, counts as one draft."""
+
+    num_runs: int
+    num_tokens: int
+    num_accepted_at: tuple[int, ...]  # by place in the run
+
+    @classmethod
+    def zero(cls, max_length: int) -> DraftCounts:
+        return cls(0, 0, (0,) * max_length)
+
+    @property
+    def num_accepted(self) -> int:
+        return sum(self.num_accepted_at)
+
+    def with_run(self, length: int, num_accepted: int) -> DraftCounts:
+        accepted_at = tuple(count + (place < num_accepted) for place, count in enumerate(self.num_accepted_at))
+        return DraftCounts(self.num_runs + 1, self.num_tokens + length, accepted_at)
+
+    def since(self, earlier: DraftCounts) -> DraftCounts:
+        accepted_at = tuple(now - then for now, then in zip(self.num_accepted_at, earlier.num_accepted_at, strict=True))
+        return DraftCounts(self.num_runs - earlier.num_runs, self.num_tokens - earlier.num_tokens, accepted_at)
+
+
 class Load(NamedTuple):
     """The scheduler at one moment."""
 
@@ -157,3 +241,4 @@ class Load(NamedTuple):
     # Since it started:
     num_preemptions: int = 0
     num_computed_tokens: int = 0  # by the steps recorded so far
+    drafts: DraftCounts | None = None  # with speculation

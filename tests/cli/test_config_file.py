@@ -32,6 +32,7 @@ def launch_with(tmp_path):
         ("disable-log-requests: false\nhf-token: true", "--enable-log-requests --hf-token"),
         ("hf-overrides: {a: 1e6}\nhf-overrides.b.c: 2", "--hf-overrides.a 1e6 --hf-overrides.b.c 2"),
         ("""hf-overrides: '{"a": 1}'\nallowed-origins: ['*']""", "--hf-overrides.a 1 --allowed-origins *"),
+        ("speculative-config: {method: ngram, prompt_lookup_max: 4}", "-sc.method ngram -sc.prompt_lookup_max 4"),
         ("<<: {port: 1, seed: 2}\nport: &n 3\nmax-num-seqs: *n", "--seed 2 --port 3 --max-num-seqs 3"),
     ],
 )

@@ -87,7 +87,7 @@ def test_values_are_normalised(name, given, stored):
         ("quantization_param_path", "scales.json"),
         ("task", "embed"),
         ("logprobs_mode", "processed_logprobs"),
-        ("speculative_config", {"method": "ngram"}),
+        ("speculative_config", "ngram"),
     ],
 )
 def test_a_bad_or_unsupported_value_is_refused_by_name(name, value):

@@ -35,10 +35,11 @@ class Parrot:
             if chunk.scored:
                 following = job.prompt_token_ids[chunk.scored.start + 1 : chunk.scored.stop + 1]
                 result.prompt_scores[job.id] = [score(token, job.sampling.prompt_logprobs) for token in following]
-            if chunk.samples:
-                result.token_ids.append(self._draw(job, chunk.end - len(job.prompt_token_ids)))
-                if job.sampling.logprobs is not None:
-                    result.scores[job.id] = score(result.token_ids[-1], job.sampling.logprobs)
+        for chunk in plan.drawing():
+            job = chunk.job
+            result.token_ids.append(self._draw(job, chunk.end - len(job.prompt_token_ids)))
+            if job.sampling.logprobs is not None:
+                result.scores.setdefault(job.id, []).append(score(result.token_ids[-1], job.sampling.logprobs))
         if self._pause:
             time.sleep(self._pause)
         return types.SimpleNamespace(wait=lambda: result)

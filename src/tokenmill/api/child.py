@@ -47,11 +47,8 @@ class Child:
 
     def start(self, config: EngineConfig) -> link.Ready:
         """Waits for the weights to load. What stops them raises the error that it would in this process."""
-        arguments = vars(config.args) | {"hf_overrides": None}  # already applied, and it may be a function
         with suppress(ConnectionError):
-            self._socket.sendall(
-                link.frame(link.Start(arguments, config.model, config.files, config.generation, config.adapter))
-            )
+            self._socket.sendall(link.frame(link.Start.of(config)))
         while True:
             self._read()
             for news in self._inbox:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tokenmill import checks
 from tokenmill.api.intake import blaming, required
 from tokenmill.api.local import LocalEngine
+from tokenmill.api.metrics import Metric, draft_metrics
 from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, split_prompts
 from tokenmill.api.reply import Reply
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import ValidationError
+from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
@@ -125,6 +127,13 @@ class LLM:
         """Forgets every cached prefix, and returns whether it could."""
         with self._lock:
             return self._local.reset_prefix_cache()
+
+    def get_metrics(self) -> list[Metric]:
+        """The counters of speculative decoding, since this object was made."""
+        if (counts := self._local.draft_counts()) is None:
+            logger.info("get_metrics() is empty without speculative_config; the server's /metrics has the others.")
+            return []
+        return draft_metrics(counts, self.llm_engine.model_config.model)
 
     if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
 

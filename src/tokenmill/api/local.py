@@ -11,6 +11,7 @@ from tokenmill.api.reply import Reply
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
 from tokenmill.logs import logger
+from tokenmill.plan import DraftCounts
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -67,6 +68,9 @@ class LocalEngine:
     def reset_prefix_cache(self) -> bool:
         self._drop_leftovers()
         return self._engine.reset_prefix_cache()
+
+    def draft_counts(self) -> DraftCounts | None:
+        return self._engine.scheduler.load().drafts
 
     def _run(self, requests: Sequence[Request], report: Callable[[Reply], None], streaming: bool) -> None:
         engine = self._engine

@@ -44,7 +44,7 @@ class Arguments:
     description: ClassVar[str]  # completes "<name> is not ..."
     vllm_options: ClassVar[VllmTable]  # the names that vLLM has beside these
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, /, **keywords: Any) -> None:
         for name, value in (dict.fromkeys(self.options()) | keywords).items():
             setattr(self, name, value)
 

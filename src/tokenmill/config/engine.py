@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tokenmill.config import draft_model
 from tokenmill.config.adapted_model import report_unused_config, with_adapter
 from tokenmill.config.adapter import AdapterFiles, Base
 from tokenmill.config.entries import Entries
@@ -16,6 +17,7 @@ from tokenmill.config.model_json import Overrides, config_entries, model_config,
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.quantisation import with_quantisation
 from tokenmill.config.sources import Sources, find_sources
+from tokenmill.config.speculative_options import SpeculativeArgs, speculative_args
 from tokenmill.config.tokenizer_folder import fetch_tokenizer
 from tokenmill.config.variables import check_environment
 from tokenmill.errors import ModelError, ValidationError
@@ -30,11 +32,26 @@ class EngineConfig:
     tokenizer_folder: Path | None  # holds the tokenizer and its templates; None with skip_tokenizer_init
     generation: GenerationConfig
     adapter: AdapterFiles | None = None  # to be merged into the weights in `files`
+    speculation: SpeculativeArgs | None = None
+    draft: "EngineConfig | None" = None  # the draft model, if that is the method
 
 
 def resolve(args: EngineArgs) -> EngineConfig:
     """Find the model and check it against the arguments. Downloads the small files only."""
     check_environment()
+    speculation = speculative_args(args)
+    config = replace(_resolve_model(args), speculation=speculation)
+    if speculation is None or speculation.method == "ngram":
+        return config
+    try:
+        draft = _resolve_model(draft_model.arguments(speculation, args))
+    except ValidationError as error:
+        raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
+    draft_model.check(draft, config)
+    return replace(config, draft=draft)
+
+
+def _resolve_model(args: EngineArgs) -> EngineConfig:
     overrides = _overrides(args)
     sources = find_sources(_locate(args.model, args.revision, args), args)
     config = _read_config(sources.config, overrides)

@@ -130,6 +130,9 @@ IMPORT_PATHS = Kind("a name such as module.name", _texts, form="repeated")
 STRINGS = Kind("a list of strings, in JSON or separated by commas", _texts, _json_or_commas)
 DEVICE = Kind("auto, cpu, cuda or cuda:N", _device)
 MAPPING = Kind("a dict", _mapping, json.loads)
+MAPPING_OR_JSON = Kind(
+    "a dict", lambda value: _mapping(json.loads(value) if isinstance(value, str) else value), json.loads
+)
 MAPPING_OR_FUNCTION = Kind(
     "a dict or a function", lambda value: value if callable(value) else _mapping(value), json.loads
 )

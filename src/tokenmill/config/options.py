@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from tokenmill.config import kinds
@@ -16,8 +16,16 @@ BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at
 ALREADY_MERGED = "already-merged"
 _LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _DTYPE = kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32")
+_COUNT = kinds.integer(0)  # 0 is unset
+_COUNT_OR_LENGTH = replace(
+    kinds.LENGTH, normalise=lambda value: None if value in (0, "0") else kinds.LENGTH.normalise(value)
+)
 
 _Args = TypeVar("_Args", bound="EngineArgs")
+
+
+def _speculative_key(kind: kinds.Kind, key: str) -> Any:
+    return option(kind, None, f"Short for {key} in speculative_config.")
 
 
 @dataclass(init=False)
@@ -145,6 +153,21 @@ class EngineArgs(Arguments):
     lora_dtype: Literal["auto"] | DTypeName = option(
         _DTYPE, "auto", "Adapters run in the model's dtype. Naming a type only checks that it is that one."
     )
+    speculative_config: dict[str, Any] | None = option(
+        kinds.MAPPING_OR_JSON,
+        None,
+        "Speculative decoding: method (ngram or draft_model), model, num_speculative_tokens and vLLM's other keys.",
+    )
+    spec_method: str | None = _speculative_key(kinds.TEXT, "method")
+    spec_model: str | None = _speculative_key(kinds.TEXT, "model")
+    spec_tokens: int | None = _speculative_key(_COUNT, "num_speculative_tokens")
+    speculative_model: str | None = _speculative_key(kinds.TEXT, "model")
+    num_speculative_tokens: int | None = _speculative_key(_COUNT, "num_speculative_tokens")
+    ngram_prompt_lookup_max: int | None = _speculative_key(_COUNT, "prompt_lookup_max")
+    ngram_prompt_lookup_min: int | None = _speculative_key(_COUNT, "prompt_lookup_min")
+    speculative_max_model_len: int | None = _speculative_key(_COUNT_OR_LENGTH, "max_model_len")
+    speculative_disable_by_batch_size: int | None = _speculative_key(_COUNT, "disable_by_batch_size")
+    speculative_model_quantization: str | None = _speculative_key(kinds.TEXT_OR_EMPTY, "quantization")
     max_logprobs: int = option(
         kinds.integer(-1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
     )

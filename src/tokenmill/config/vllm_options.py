@@ -29,12 +29,6 @@ _refuse(
     "an adapter is given as the model, or chosen by a request", values="default_mm_loras qlora_adapter_name_or_path"
 )
 _refuse(
-    "there is no speculative decoding",
-    values="speculative_config speculative_model spec_method spec_model",
-    spec_tokens=0,
-    num_speculative_tokens=0,
-)
-_refuse(
     "the engine only generates text from tokens",
     switches="enable_prompt_embeds enable_mm_embeds mm_encoder_only enable_return_routed_experts",
     values="pooler_config override_pooler_config io_processor_plugin diffusion_config aux_output_config engram_config",
@@ -88,9 +82,8 @@ _ignore(
     values="""max_context_len_to_capture max_seq_len_to_capture num_lookahead_slots tokenizer_pool_size
     tokenizer_pool_type tokenizer_pool_extra_config lora_extra_vocab_size image_input_type image_token_id
     image_input_shape image_feature_size scheduler_delay_factor num_scheduler_steps preemption_mode max_paddings
-    speculative_max_model_len guided_decoding_backend max_num_partial_prefills max_long_partial_prefills
-    speculative_draft_tensor_parallel_size speculative_disable_by_batch_size speculative_model_quantization
-    ngram_prompt_lookup_max ngram_prompt_lookup_min spec_decoding_acceptance_method max_prompt_adapters
+    guided_decoding_backend max_num_partial_prefills max_long_partial_prefills
+    speculative_draft_tensor_parallel_size spec_decoding_acceptance_method max_prompt_adapters
     typical_acceptance_sampler_posterior_threshold typical_acceptance_sampler_posterior_alpha max_prompt_adapter_token
     long_lora_scaling_factors override_neuron_config override_attention_dtype logits_processor_pattern""",
     lists="cuda_graph_sizes",

@@ -6,9 +6,10 @@ from dataclasses import replace
 from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.engine import EngineConfig
 from tokenmill.core.startup import start_runner
-from tokenmill.plan import Job, Plan, Update
+from tokenmill.plan import DraftCounts, Job, Limits, Plan, Update
 from tokenmill.runner.runner import StepInFlight
 from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
 
 
 class Engine:
@@ -16,7 +17,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.runner, limits, self.adapters = start_runner(config)
-        self.scheduler = Scheduler(limits)
+        self.scheduler = _new_scheduler(limits)
         self.max_model_len = limits.max_model_len
         self._in_flight: deque[tuple[Plan, StepInFlight]] = deque()
         # A GPU works while the host plans its next step. On a CPU the two are the same cores.
@@ -58,14 +59,14 @@ class Engine:
     def reset_prefix_cache(self) -> bool:
         return self.scheduler.reset_prefix_cache()
 
-    def reset(self) -> None:
+    def reset(self, *, keep_counts: bool = True) -> None:
         """Drops every job and cached block, after a failure.
 
         An interrupt can land between any two lines, and a failed step has published blocks that it never filled.
         The runner keeps nothing that a plan relies on unchecked, so a new scheduler is all that it takes.
         """
         self._in_flight.clear()
-        self.scheduler = Scheduler(self.scheduler.limits)
+        self.scheduler = _new_scheduler(self.scheduler.limits, self.scheduler.load().drafts if keep_counts else None)
 
     def close(self) -> None:
         """Returns the memory and the threads. The engine cannot be used afterwards."""
@@ -73,3 +74,7 @@ class Engine:
         kernels = self.runner.kernels
         del self.runner, self.adapters
         kernels.close()
+
+
+def _new_scheduler(limits: Limits, counts: DraftCounts | None = None) -> Scheduler:
+    return Scheduler(limits) if limits.speculation is None else SpeculativeScheduler(limits, counts)

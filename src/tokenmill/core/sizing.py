@@ -54,16 +54,21 @@ def free_bytes(device: torch.device) -> int:
 
 def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
     """Before the download, and before the operating system would end the process for it."""
-    needed = weight_bytes(config.model, dtype)
+    needed = sum(weight_bytes(model, dtype) for model in _models(config))
     if needed > (free := free_bytes(device)):
         if _layer_scheme(config.model) is not None:
             remedy = "choose a smaller model"
         else:
             remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else 'pass quantization="int8" or "int4"'
+        names = repr(config.args.model) + (f" and its draft model {config.draft.args.model!r}" if config.draft else "")
         raise CapacityError(
-            f"The weights of {config.args.model!r} take about {_size(needed)}, but {device} has {_size(free)} free; "
+            f"The weights of {names} take about {_size(needed)}, but {device} has {_size(free)} free; "
             f"free some memory or {remedy}."
         )
+
+
+def _models(config: EngineConfig) -> list[ModelConfig]:
+    return [config.model, config.draft.model] if config.draft else [config.model]
 
 
 def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
@@ -129,10 +134,13 @@ def fit_cache(
     cache_dtype: torch.dtype,
     budget: MemoryBudget,
 ) -> Limits:
-    """Sets the number of blocks, and shortens a default context that they could not hold."""
+    """Sets the number of blocks, and shortens a default context that they could not hold.
+
+    `specs` include a draft model's, which has its own part of every block.
+    """
     args, block_size = config.args, wanted.block_size
     block_bytes = block_size * cache_dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
-    room = budget.left() - _step_bytes(config.model, wanted, kernels)
+    room = budget.left() - sum(_step_bytes(model, wanted, kernels) for model in _models(config))
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
     if args.num_gpu_blocks_override:
@@ -174,7 +182,7 @@ def _step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels) -> int:
     """An upper estimate of what the largest step needs beside the weights and the cache."""
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
     each_token = (3 * model.hidden_size + attention + 3 * model.intermediate_size) * kernels.activation_dtype.itemsize
-    rows = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    rows = min(limits.max_draws, limits.max_num_batched_tokens)
     # Logits: the recorded head's, the unrecorded one's and their edited copy; then those being scored, thrice over.
     logits = 4 * 3 * (rows * model.vocab_size + min(MAX_LOGITS, limits.max_num_batched_tokens * model.vocab_size))
     # The allocator cannot always reuse what a step of another size left, and recorded steps have memory of their own.

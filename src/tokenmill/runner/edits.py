@@ -1,7 +1,7 @@
 """Allowed ids, biases, minimum lengths, penalties and bad words, applied to logits in vLLM's order.
 
 Each edit touches a short list of *cells*, `row * vocabulary + token id`, worked out afresh from the plan. A job's
-last token may still be pending, so whatever depends on its value is decided on the device. Long lists of
+last tokens may still be pending, so whatever depends on their values is decided on the device. Long lists of
 allowed ids and biases are instead made into a row of offsets, once.
 """
 
@@ -95,18 +95,26 @@ class LogitEditor:
             flat[cells] -= self._spread([row.edits.presence_penalty for row in rows], np.float32, outputs)
 
     def _ban_bad_words(self, logits: Tensor, rows: list[_Row]) -> None:
-        bans = []  # (cell, the row's last token, what that must be for the ban to hold)
+        cells: list[int] = []
+        conditions = []  # (a ban's place among the cells, a token, what that must be for the ban to hold)
         for row in rows:
             for *lead, last in row.edits.bad_words:
                 start = len(row.history) - len(lead)
-                if start >= row.num_prompt and row.history[start:-1].tolist() == lead[:-1]:
-                    cell = row.number * self._vocab_size + last
-                    bans.append((cell, row.history[-1], lead[-1]) if lead else (cell, 0, 0))
-        if bans:
-            cells, actual, needed = zip(*bans, strict=True)
-            holds = self._resolved(actual) == upload(needed, np.int32, self._device)
-            penalty = torch.where(holds, -torch.inf, 0.0).to(logits.dtype)
-            logits.view(-1).index_add_(0, upload(cells, np.int64, self._device), penalty)
+                if start < row.num_prompt:
+                    continue
+                unequal = [pair for pair in zip(row.history[start:], lead, strict=True) if pair[0] != pair[1]]
+                if not unequal or unequal[0][0] < 0:  # the device decides from the first pending token on
+                    conditions += [(len(cells), *pair) for pair in unequal]
+                    cells.append(row.number * self._vocab_size + last)
+        if not cells:
+            return
+        num_unmet = torch.zeros(len(cells), dtype=torch.int32, device=self._device)
+        if conditions:
+            bans, actual, needed = zip(*conditions, strict=True)
+            unmet = self._resolved(actual) != upload(needed, np.int32, self._device)
+            num_unmet.index_add_(0, upload(bans, np.int64, self._device), unmet.int())
+        penalty = torch.where(num_unmet == 0, -torch.inf, 0.0).to(logits.dtype)
+        logits.view(-1).index_add_(0, upload(cells, np.int64, self._device), penalty)
 
     def _cells(self, numbers: list[int], token_lists: Sequence[Sequence[int]]) -> Tensor:
         token_ids = np.concatenate([np.asarray(tokens, np.int32) for tokens in token_lists])

@@ -41,12 +41,12 @@ def _aligned(words: int) -> int:
 
 
 @cache
-def _batch_layout(tokens: int, sequences: int, routing_words: int) -> dict[str, slice]:
+def _batch_layout(tokens: int, sequences: int, draws: int, routing_words: int) -> dict[str, slice]:
     """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
     sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
-    sizes |= dict.fromkeys(("context_lengths", "table_starts", "sampled_tokens"), sequences)
+    sizes |= dict.fromkeys(("context_lengths", "table_starts"), sequences)
     sizes |= dict.fromkeys(("query_starts", *SHARED_FIELDS), sequences + 1)
-    sizes |= {"num_decoding": 1, "routing": routing_words}
+    sizes |= {"sampled_tokens": draws, "num_decoding": 1, "routing": routing_words}
     *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
     layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
     return layout | {"block_table": slice(end, None)}
@@ -64,6 +64,7 @@ class StepInputs:
 
     def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, kernels: Kernels):
         self._limits = limits
+        self._max_draws = limits.max_draws
         self._rotary = rotary
         self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching
         routed = limits.num_adapter_slots > 0
@@ -86,7 +87,7 @@ class StepInputs:
         words.fill(0)
         fields = {name: words[head_words:][span] for name, span in layout.items()}
         _write_draws(words[head_words - DRAW_WORDS * _aligned(rows) : head_words].reshape(DRAW_WORDS, -1), drawing)
-        self._write_batch(fields, chunks, block_table)
+        self._write_batch(fields, plan, block_table)
         shares_prefixes = self._finds_prefixes and _write_shared_prefixes(fields, self._limits.block_size)
         if routed:
             token_slots = slots_of(chunks, plan.adapter_slots).repeat([len(chunk.token_ids) for chunk in chunks])
@@ -124,10 +125,12 @@ class StepInputs:
 
     def _layout(self, tokens: int, routed: bool) -> dict[str, slice]:
         routing_words = self._routing(tokens).num_words if routed else 0
-        return _batch_layout(tokens, min(tokens, self._limits.max_num_seqs), routing_words)
+        return _batch_layout(
+            tokens, min(tokens, self._limits.max_num_seqs), min(tokens, self._max_draws), routing_words
+        )
 
-    def _write_batch(self, fields: dict[str, Words], chunks: Sequence[Chunk], block_table: Words) -> None:
-        block_size, num_sequences = self._limits.block_size, len(chunks)
+    def _write_batch(self, fields: dict[str, Words], plan: Plan, block_table: Words) -> None:
+        chunks, block_size, num_sequences = plan.chunks, self._limits.block_size, len(plan.chunks)
         token_ids = np.frombuffer(b"".join([chunk.token_ids for chunk in chunks]), np.int32)
         num_tokens = len(token_ids)
         query_lengths = np.array([len(chunk.token_ids) for chunk in chunks])
@@ -138,6 +141,9 @@ class StepInputs:
         positions = np.arange(num_tokens) + (context_lengths - query_ends).repeat(query_lengths)
         blocks = block_table[table_starts.repeat(query_lengths) + positions // block_size]
         sampled_tokens = query_ends[[chunk.samples for chunk in chunks]] - 1
+        if plan.num_drafts:
+            lasts = zip(sampled_tokens.tolist(), [chunk for chunk in chunks if chunk.samples], strict=True)
+            sampled_tokens = np.array([at for last, chunk in lasts for at in range(last - chunk.num_drafts, last + 1)])
 
         fields["token_ids"][:num_tokens] = token_ids
         fields["positions"][:num_tokens] = positions

@@ -22,11 +22,12 @@ class StepInFlight:
     drawn: Download
     scores: Scores
     prompt_scores: Scores
+    drafts: Download | None = None
 
     def wait(self) -> StepResult:
         (token_ids,) = self.drawn.wait()
-        scores = {job_id: score for job_id, (score,) in self.scores.wait().items()}
-        return StepResult(token_ids, scores, self.prompt_scores.wait())
+        draft_ids = () if self.drafts is None else self.drafts.wait()[0]
+        return StepResult(token_ids, self.scores.wait(), self.prompt_scores.wait(), draft_ids)
 
 
 class Runner:
@@ -46,9 +47,12 @@ class Runner:
         cache_dtype: torch.dtype,
         *,
         record: bool,
+        pending: Tensor | None = None,
     ) -> None:
+        """Pending tokens are looked up in `pending`, if not among its own draws."""
         self.model = model
         self.kernels = kernels
+        self.limits = limits
         self._vocab_size = config.vocab_size
         self._recorder = kernels.recorder() if record else Recorder()
         self._caches = [
@@ -57,28 +61,34 @@ class Runner:
         ]
         device = kernels.device
         max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
-        max_rows = self._recorder.padded(limits.max_num_seqs)
+        max_rows = self._recorder.padded(limits.max_draws)
         self._inputs = StepInputs(limits, max_tokens, max_rows, model.rotary, kernels)
         # The two seams: from the body to the head, and from the head to the next step's body.
         self._picked = torch.zeros(max_rows, config.hidden_size, dtype=kernels.activation_dtype, device=device)
-        self._drawn = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        self._editor = LogitEditor(kernels, config.vocab_size, self._drawn)
+        self.drawn = torch.zeros(max_rows + limits.max_drafts, dtype=torch.int32, device=device)
+        self._pending = self.drawn if pending is None else pending
+        self._editor = LogitEditor(kernels, config.vocab_size, self._pending)
 
     def launch(self, plan: Plan) -> StepInFlight:
-        drawing = [chunk for chunk in plan.chunks if chunk.samples]
-        tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
         with self.kernels.active():
-            shape = self._inputs.send(plan, tokens, drawing, rows)
-            prompt_scores = self._launch_body(plan, shape)
-            scores = self._launch_head(drawing, rows, routed=bool(plan.adapter_slots))
-            return StepInFlight(Download([self._drawn[: len(drawing)]]), scores, prompt_scores)
+            draws, scores, prompt_scores = self.queue(plan)
+            return StepInFlight(Download([draws]), scores, prompt_scores)
+
+    def queue(self, plan: Plan) -> tuple[Tensor, Scores, Scores]:
+        """Within `kernels.active()`. Returns the draws, which stay on the device, their scores and the prompts'."""
+        drawing = plan.drawing()
+        tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
+        shape = self._inputs.send(plan, tokens, drawing, rows)
+        prompt_scores = self._launch_body(plan, shape)
+        scores = self._launch_head(drawing, rows, routed=bool(plan.adapter_slots))
+        return self.drawn[: len(drawing)], scores, prompt_scores
 
     def _launch_body(self, plan: Plan, shape: BodyShape) -> Scores:
         chunks = plan.chunks
 
         def body() -> Tensor:
             batch, sampled_tokens = self._inputs.batch(shape)
-            self.kernels.fill_pending(batch.token_ids, self._drawn)
+            self.kernels.fill_pending(batch.token_ids, self._pending)
             hidden = self.model.forward(batch, self._caches)
             self.kernels.take_rows(hidden, sampled_tokens, self._picked[: len(sampled_tokens)])
             return hidden
@@ -102,7 +112,7 @@ class Runner:
             return self.model.logits(self._picked[:count], self._inputs.head_routing(rows, routed))
 
         def sample(logits: Tensor) -> None:
-            self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self._drawn[: len(logits)])
+            self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self.drawn[: len(logits)])
 
         scores = Scores(self._vocab_size)
         has_edits = any(chunk.history is not None for chunk in drawing)
@@ -112,7 +122,7 @@ class Runner:
             edited = logits.clone() if has_edits and has_logprobs else logits  # logprobs are the model's own
             self._editor.apply(edited, drawing)
             sample(edited)
-            scores.add_draws(drawing, logits, self._drawn)
+            scores.add_draws(drawing, logits, self.drawn)
         elif drawing:
             self._recorder.run(("head", rows, routed), len(drawing), lambda: sample(logits_of(rows)))
         return scores

@@ -4,7 +4,7 @@ import time
 from array import array
 from hashlib import sha256
 
-from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, StepResult, TokenScore, Update, pending_token
+from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, TokenScore, Update, pending_token
 
 
 class Request:
@@ -37,6 +37,11 @@ class Request:
     @property
     def has_begun(self) -> bool:
         return self._first_admission is not None
+
+    @property
+    def num_undrawn(self) -> int:
+        """How many more tokens it may draw, beyond the pending ones."""
+        return self._max_length - len(self.token_ids) - self.num_pending
 
     def num_uncomputed(self, latest_plan: int) -> int:
         """How many tokens the next plan could compute."""
@@ -93,7 +98,7 @@ class Request:
         assert self._prompt_scores is not None
         self._prompt_scores += scores
 
-    def receive(self, token_id: int, result: StepResult) -> Update:
+    def receive(self, token_id: int, scores: list[TokenScore] | None) -> Update:
         """Makes its oldest pending token known."""
         job = self.job
         self.num_pending -= 1
@@ -106,7 +111,6 @@ class Request:
             reason = "stop"
         elif length == self._max_length:
             reason = "length"
-        scores = None if job.sampling.logprobs is None else [result.scores[job.id]]
         if length > self._num_prompt + 1:
             return Update(job.id, [token_id], reason, scores)
         assert self._first_admission is not None

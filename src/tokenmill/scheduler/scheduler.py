@@ -89,7 +89,7 @@ class Scheduler:
         drawing = [self._requests.get(chunk.job.id) for chunk in plan.chunks if chunk.samples]
         for request, token_id in zip(drawing, result.token_ids, strict=True):
             if request is not None:
-                update = request.receive(token_id, result)
+                update = request.receive(token_id, result.scores.get(request.job.id))
                 updates.append(update)
                 if update.finish_reason is not None:
                     self._finish(request, poisoned=update.finish_reason == "error")

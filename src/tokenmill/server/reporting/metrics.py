@@ -7,6 +7,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from tokenmill.api.metrics import ACCEPTED_BY_PLACE, draft_counters
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.server.reporting.adapters import AdapterMetrics
 from tokenmill.server.reporting.histogram import Histogram
@@ -55,6 +56,9 @@ class Metrics(Collector):
             yield from self._families(name, meaning, "histogram", samples)
         samples = [("_total", {"finished_reason": reason}, n) for reason, n in self._tally.num_finished.items()]
         yield from self._families("request_success", "Choices that have ended, by reason.", "counter", samples)
+        if drafts := self._tally.load.drafts:
+            samples = [("_total", {"position": str(place)}, n) for place, n in enumerate(drafts.num_accepted_at)]
+            yield from self._families(ACCEPTED_BY_PLACE, "Accepted tokens, by place in the draft.", "counter", samples)
         samples = [("", self._cache_settings, 1)]
         yield from self._families("cache_config_info", "The cache's settings, as labels.", "gauge", samples)
 
@@ -89,6 +93,7 @@ class Metrics(Collector):
             ("num_preemptions", "Times that a choice gave up its blocks to another.", tally.load.num_preemptions),
             ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", tally.num_queried_tokens),
             ("prefix_cache_hits", "Prompt tokens found in the prefix cache.", tally.num_cached_tokens),
+            *(draft_counters(tally.load.drafts) if tally.load.drafts else ()),
         ]
 
     def _histograms(self) -> list[tuple[str, str, Histogram]]:
@@ -125,7 +130,7 @@ def _cache_settings(engine: RemoteEngine) -> dict[str, str]:
         "block_size": limits.block_size,
         "num_gpu_blocks": limits.num_blocks,  # on a CPU too: gateways read the capacity from it
         "num_cpu_blocks": 0,
-        "cache_dtype": "auto",
+        "cache_dtype": args.kv_cache_dtype,
         "enable_prefix_caching": limits.prefix_caching,
         "gpu_memory_utilization": args.gpu_memory_utilization,
         "kv_cache_memory_bytes": args.kv_cache_memory_bytes,

@@ -6,7 +6,7 @@ from typing import get_args
 from tokenmill.api.intake import Request
 from tokenmill.api.observer import JobProgress, Observer
 from tokenmill.errors import EngineDeadError
-from tokenmill.plan import FinishReason, Limits, Load
+from tokenmill.plan import DraftCounts, FinishReason, Limits, Load
 from tokenmill.server.reporting.choices import FinishedChoices
 from tokenmill.server.reporting.histogram import Histogram
 
@@ -30,7 +30,7 @@ class Tally(Observer):
     """As in vLLM, each choice of a request counts as a request with a prompt of its own."""
 
     def __init__(self, limits: Limits) -> None:
-        self.load = Load()
+        self.load = Load(drafts=DraftCounts.zero(limits.speculation.max_length) if limits.speculation else None)
         self.num_unfinished = 0
         self.num_finished: dict[FinishReason, int] = dict.fromkeys(get_args(FinishReason), 0)
         self.num_prompt_tokens = 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tokenmill.api.intake import Request
 from tokenmill.api.observer import Observer
 from tokenmill.logs import logger
+from tokenmill.plan import DraftCounts
 from tokenmill.server.reporting.tally import Tally
 
 
@@ -26,6 +27,7 @@ class Throughput(Observer):
         self._interval_seconds = interval_seconds
         self._logged = logged
         self._reading = self._read()
+        self._drafts = tally.load.drafts
         self._start_time: float | None = None  # of the interval, if one is running
 
     def submitted(self, request: Request) -> None:
@@ -51,6 +53,12 @@ class Throughput(Observer):
             self._start_interval()
             if self._logged:
                 logger.info("%s", self._line(gained.num_finished))
+                self._log_drafts(seconds)
+
+    def _log_drafts(self, seconds: float) -> None:
+        before, self._drafts = self._drafts, self._tally.load.drafts
+        if before and self._drafts and (drafts := self._drafts.since(before)).num_runs:
+            logger.info("%s", _drafts_line(drafts, seconds))
 
     def _line(self, num_finished: int) -> str:
         """vLLM's to the letter, since log pipelines parse it. So it says GPU on a CPU too."""
@@ -62,3 +70,16 @@ class Throughput(Observer):
             f"Running: {tally.load.num_running} reqs, Waiting: {tally.num_waiting} reqs, "
             f"Finished: {num_finished} reqs, GPU KV cache usage: {tally.load.cache_usage:.1%}{hit_rate}"
         )
+
+
+def _drafts_line(drafts: DraftCounts, seconds: float) -> str:
+    """vLLM's too. Its mean length counts the token that follows the accepted drafts."""
+    accepted, drafted = drafts.num_accepted, drafts.num_tokens
+    by_place = ", ".join(f"{count / drafts.num_runs:.3f}" for count in drafts.num_accepted_at)
+    return (
+        f"SpecDecoding metrics: Mean acceptance length: {1 + accepted / drafts.num_runs:.2f}, "
+        f"Accepted throughput: {accepted / seconds:.2f} tokens/s, "
+        f"Drafted throughput: {drafted / seconds:.2f} tokens/s, "
+        f"Accepted: {accepted} tokens, Drafted: {drafted} tokens, Per-position acceptance rate: {by_place}, "
+        f"Avg Draft acceptance rate: {accepted / drafted:.1%}"
+    )

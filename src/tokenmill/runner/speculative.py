@@ -1,0 +1,27 @@
+"""A runner with a draft model, whose draws reach the model's step without passing through the host."""
+
+from dataclasses import replace
+
+from tokenmill.plan import Plan
+from tokenmill.runner.runner import Runner, StepInFlight
+from tokenmill.runner.transfer import Download
+
+
+class DraftingRunner:
+    """Both models look up pending tokens in the target's `drawn`, where the drafts follow its own draws."""
+
+    def __init__(self, target: Runner, draft: Runner) -> None:
+        self.model, self.kernels = target.model, target.kernels
+        self.target, self.draft = target, draft
+
+    def launch(self, plan: Plan) -> StepInFlight:
+        if not plan.draft_steps:
+            return self.target.launch(plan)
+        drafts, count = self.target.drawn[self.target.limits.max_draws :], 0
+        with self.kernels.active():
+            for step in plan.draft_steps:
+                draws, _, _ = self.draft.queue(step)
+                drafts[count : count + len(draws)].copy_(draws)
+                count += len(draws)
+            download = Download([drafts[:count]])  # before the target's padding rows overwrite them
+        return replace(self.target.launch(plan), drafts=download)

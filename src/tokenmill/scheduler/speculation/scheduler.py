@@ -1,0 +1,153 @@
+"""Adds drafts to a finished plan, and keeps those that the model draws too.
+
+A draw depends only on its logits, seed and position. So while a chunk's drafts equal its draws, each draw is the very
+token that a step of its own would have given, greedy or not, and so is the first that differs.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tokenmill.plan import Chunk, DraftCounts, Ints, Limits, Load, Plan, StepResult, TokenScore, Update
+from tokenmill.scheduler.request import Request
+from tokenmill.scheduler.scheduler import Scheduler
+from tokenmill.scheduler.speculation.backoff import Acceptance, best_lengths
+from tokenmill.scheduler.speculation.draft_model import ModelDrafter
+from tokenmill.scheduler.speculation.drafter import Drafter
+from tokenmill.scheduler.speculation.ngram import NgramDrafter
+
+
+class SpeculativeScheduler(Scheduler):
+    """Drafts take only the tokens and blocks that a plan has left over, and the blocks return before the next plan.
+
+    A draft counts as computed only once it is accepted, so the prefix cache never hears of a rejected one. Nothing
+    is planned while drafts are in flight: those who went on alone would make a second batch, which takes turns with
+    the first for ever after.
+    """
+
+    def __init__(self, limits: Limits, counts: DraftCounts | None = None) -> None:
+        """`counts` are those to go on from."""
+        super().__init__(limits)
+        assert limits.speculation is not None
+        speculation = self._speculation = limits.speculation
+        sizes = speculation.ngram_sizes
+        self._drafter: Drafter = NgramDrafter(*sizes) if sizes else ModelDrafter(limits, speculation)
+        self._acceptances: defaultdict[Request, dict[float, Acceptance]] = defaultdict(dict)  # by the offer's odds
+        self._verifying: dict[Request, Acceptance] = {}  # those with drafts in flight
+        self._counts = counts or DraftCounts.zero(speculation.max_length)
+
+    def load(self) -> Load:
+        return super().load()._replace(drafts=self._counts)
+
+    def plan(self) -> Plan | None:
+        plan = None if self._verifying else super().plan()
+        if plan is None or plan.num_tokens >= self._speculation.costs.cheap_tokens:
+            return plan
+        orders, acceptances = self._choose(plan)
+        if not orders:
+            return plan
+        drafts, draft_steps = self._drafter.draft(orders)
+        self._verifying = {request: acceptances[request] for request in drafts}
+        for request in orders.keys() - drafts.keys():
+            self._return_spare_blocks(request)
+        chunks = [self._extended(chunk, drafts.get(self._requests[chunk.job.id])) for chunk in plan.chunks]
+        chunks.sort(key=lambda chunk: not chunk.decoding)
+        count = sum(map(len, drafts.values()))
+        return Plan(chunks, plan.num_tokens + count, plan.adapter_slots, count, draft_steps)
+
+    def record(self, plan: Plan, result: StepResult) -> list[Update]:
+        if not plan.num_drafts:
+            return super().record(plan, result)
+        verified, plain_draws, first = [], [], 0
+        for chunk in plan.chunks:
+            if chunk.num_drafts:
+                verified.append((chunk, result.token_ids[first : first + chunk.num_drafts + 1]))
+            elif chunk.samples:
+                plain_draws.append(result.token_ids[first])
+            first += chunk.samples + chunk.num_drafts
+        plain = replace(plan, chunks=[chunk for chunk in plan.chunks if not chunk.num_drafts])
+        updates = super().record(plain, replace(result, token_ids=plain_draws))
+        for chunk, draws in verified:
+            if (request := self._requests.get(chunk.job.id)) is not None:
+                num_accepted = self._num_accepted(chunk, draws, result)
+                self._verifying[request].record(chunk.num_drafts, num_accepted)
+                self._counts = self._counts.with_run(chunk.num_drafts, num_accepted)
+                updates += self._accept(request, draws[: num_accepted + 1], result.scores.get(chunk.job.id))
+        self._verifying = {}
+        return updates
+
+    def _choose(self, plan: Plan) -> tuple[dict[Request, tuple[Chunk, int]], dict[Request, Acceptance]]:
+        """The orders for the drafter, and the acceptance by which each was judged."""
+        speculation, longest = self._speculation, self._speculation.length_at(len(self._running))
+        chunks, acceptances, chances = {}, {}, {}
+        for chunk in plan.chunks:
+            request = self._requests[chunk.job.id]
+            most = min(longest, request.num_undrawn) if chunk.decoding and chunk.samples else 0
+            if most and (offer := self._drafter.offer(request, most)):
+                by_odds = self._acceptances[request]
+                acceptances[request] = by_odds[offer.odds] = by_odds.get(offer.odds) or Acceptance(offer.odds)
+                chunks[request], chances[request] = chunk, acceptances[request].chances(offer)
+        if not chances:
+            return {}, {}
+        room = min(speculation.max_step_drafts, self.limits.max_num_batched_tokens - plan.num_tokens)
+        lengths = best_lengths(chances, plan.num_tokens, room, speculation.costs)
+        orders = {request: (chunks[request], self._reserve(request, length)) for request, length in lengths.items()}
+        return {request: order for request, order in orders.items() if order[1]}, acceptances
+
+    def _reserve(self, request: Request, length: int) -> int:
+        """Takes free blocks for drafts, and returns how many of the drafts fit."""
+        block_size = self.limits.block_size
+        missing = -(-(request.num_computed + length) // block_size) - len(request.blocks)
+        request.blocks.extend(self.pool.acquire(min(missing, self.pool.num_free)) or ())
+        return min(length, len(request.blocks) * block_size - request.num_computed)
+
+    def _return_spare_blocks(self, request: Request) -> None:
+        num_needed = -(-request.num_computed // self.limits.block_size)
+        self.pool.release(request.blocks[num_needed:])
+        del request.blocks[num_needed:]
+
+    def _extended(self, chunk: Chunk, drafts: Ints | None) -> Chunk:
+        if drafts is None:
+            return chunk
+        return chunk._replace(
+            token_ids=chunk.token_ids + drafts,
+            blocks=self._requests[chunk.job.id].blocks[:],
+            decoding=False,
+            history=None if chunk.history is None else chunk.history + drafts,
+            num_drafts=len(drafts),
+        )
+
+    def _num_accepted(self, chunk: Chunk, draws: list[int], result: StepResult) -> int:
+        for count, draft in enumerate(chunk.token_ids[1:]):
+            if draft < 0:
+                draft = result.draft_ids[-1 - draft - self.limits.max_draws]
+            if draft != draws[count] or draft < 0:
+                return count
+        return chunk.num_drafts
+
+    def _accept(self, request: Request, token_ids: list[int], scores: list[TokenScore] | None) -> list[Update]:
+        """Takes in the accepted drafts and the draw after them, or as many of those as come before a stop."""
+        request.num_pending += len(token_ids) - 1
+        request.num_computed += len(token_ids) - 1
+        updates = []
+        for index, token_id in enumerate(token_ids):
+            updates.append(request.receive(token_id, scores and scores[index : index + 1]))
+            if updates[-1].finish_reason is not None:
+                self._finish(request, poisoned=updates[-1].finish_reason == "error")
+                break
+        else:
+            self._return_spare_blocks(request)
+            self._publish(request)
+            self._drafter.verified(request)
+        failure = [updates.pop()] if updates[-1].finish_reason == "error" else []
+        if not updates:
+            return failure
+        count, reason = len(updates), updates[-1].finish_reason
+        joined = updates[0]._replace(
+            token_ids=token_ids[:count], finish_reason=reason, scores=scores and scores[:count]
+        )
+        return [joined, *failure]
+
+    def _release(self, request: Request, *, poisoned: bool = False) -> None:
+        super()._release(request, poisoned=poisoned)
+        self._drafter.forget(request)
+        self._acceptances.pop(request, None)
