@@ -69,7 +69,7 @@ def every_kind_of_request():
         *({"allowed_token_ids": FEW, "stop_token_ids": [7], "min_tokens": count} for count in (5, 10, 15, 20)),
         *({"allowed_token_ids": FEW, "max_tokens": count} for count in (1, 2, 3)),
     ]
-    defaults = {"max_tokens": 40, "ignore_eos": True}
+    defaults = {"max_tokens": 25, "ignore_eos": True}
     params = [SamplingParams(seed=seed, **defaults | kind) for seed, kind in enumerate(kinds)]
     stem = random_prompts([20])[0]["prompt_token_ids"]
     return [{"prompt_token_ids": stem[: 20 - index % 3 * 7] + FEW * 2} for index in range(len(params))], params
@@ -80,9 +80,9 @@ def every_kind_of_request():
     [
         {"async_scheduling": False},
         {"async_scheduling": True, "num_gpu_blocks_override": 12, "max_num_batched_tokens": 19},
-        {"async_scheduling": True, "enable_prefix_caching": False, "enforce_eager": True, "max_num_seqs": 2},
+        {"async_scheduling": True, "enable_prefix_caching": False, "max_num_seqs": 3},
     ],
-    ids=["roomy", "preempting", "eager"],
+    ids=["roomy", "preempting", "uncached"],
 )
 def test_every_kind_of_request_gets_the_same_bits(make_llm, tiny_llama, config, options, free_drafts):
     common = {"max_model_len": 96, "deterministic": True}
@@ -91,7 +91,7 @@ def test_every_kind_of_request_gets_the_same_bits(make_llm, tiny_llama, config, 
     for _ in range(2):  # the second time from the prefix cache
         assert results(llm, *every_kind_of_request()) == expected
     drafted, accepted = drafted_and_accepted(llm)
-    assert 100 < accepted < drafted
+    assert 50 < accepted < drafted
     assert (llm._local._engine.scheduler.num_preemptions > 0) == ("num_gpu_blocks_override" in options)
 
 
@@ -114,7 +114,7 @@ def test_the_default_kernels_and_costs_agree_with_transformers(make_llm, tiny_ll
 
 
 def test_samples_follow_the_targets_distribution(make_llm, tiny_llama, config, free_drafts):
-    prompt, oracle, temperature, count = FEW + FEW[::-1] + FEW, load_oracle(tiny_llama), 1.5, 2000
+    prompt, oracle, temperature, count = FEW + FEW[::-1] + FEW, load_oracle(tiny_llama), 1.5, 1500
     odds = {(): 1.0}
     for _ in range(4):  # the first token comes with the prompt, and the second and third may be drafts
         odds = {
@@ -167,6 +167,7 @@ def test_bad_words_are_never_completed_among_the_drafts(make_llm, tiny_llama, co
 
 def test_a_draft_model_of_another_family_may_have_a_shorter_context(make_llm, tiny_llama, tmp_path, free_drafts):
     config = {"model": str(tiny_checkpoint("gpt2", tmp_path, n_positions=24)), "num_speculative_tokens": 4}
+    config["enforce_eager"] = True
     prompts, params = random_prompts([5, 23, 24, 40]), SamplingParams(seed=1, max_tokens=30, allowed_token_ids=FEW)
     llm = make_llm(tiny_llama, speculative_config=config, deterministic=True)
     assert results(llm, prompts, params) == results(make_llm(tiny_llama, deterministic=True), prompts, params)

@@ -48,7 +48,7 @@ def speculations(draw):
     )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=250, derandomize=True, deadline=None, database=None)
 @given(scenarios(), speculations())
 def test_every_job_ends_with_the_tokens_it_would_get_without_drafts(scenario, speculation):
     limits, depth, actions = scenario

@@ -80,7 +80,7 @@ class SpeculativeArgs(Arguments):
     description = "a key of speculative_config"
     vllm_options = _VLLM_KEYS
 
-    method: str | None = option(kinds.TEXT, None, "ngram or draft_model. Unset: what model implies.")
+    method: str | None = option(kinds.TEXT, None, "ngram (or ngram_gpu) or draft_model. Unset: what model implies.")
     model: str | None = option(kinds.TEXT, None, "The draft model's repository or folder, or [ngram].")
     num_speculative_tokens: int = option(
         kinds.integer(1, MAX_DRAFT_LENGTH), None, "The most drafts for a request in one step. Required."

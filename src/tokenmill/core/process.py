@@ -86,7 +86,8 @@ def start(front: Front) -> "Engine":
 def _warm_up_jobs(max_model_len: int, adapter: bytes | None = None) -> list[Job]:
     """A batch that goes down from 80 jobs to one, past every kernel's sizes, so that no client waits for a compiler."""
     lengths = [2] * 63 + [3] + [4] * 8 + [5] * 7 + [6]
-    return [Job(job_id, [0], min(length, max_model_len - 1), adapter=adapter) for job_id, length in enumerate(lengths)]
+    most = max(max_model_len - 1, 1)
+    return [Job(job_id, [0], min(length, most), adapter=adapter) for job_id, length in enumerate(lengths)]
 
 
 def _warm_up(engine: "Engine", adapter: bytes | None) -> None:

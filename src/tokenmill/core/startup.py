@@ -62,10 +62,10 @@ def _load(
     runner = Runner(model, config.model, kernels, limits, cache_dtype, record=not config.args.enforce_eager)
     if config.draft is None or draft_model is None:
         return runner, limits, adapters
-    shape, record = config.draft.model, not config.draft.args.enforce_eager
-    draft = Runner(
-        draft_model, shape, kernels, _for_draft_model(limits), cache_dtype, record=record, pending=runner.drawn
-    )
+    shape, draft_limits, record = config.draft.model, _for_draft_model(limits), not config.draft.args.enforce_eager
+    if draft_limits.max_model_len < limits.max_model_len:
+        logger.info("Drafts end at the draft model's context, %d tokens.", draft_limits.max_model_len)
+    draft = Runner(draft_model, shape, kernels, draft_limits, cache_dtype, record=record, pending=runner.drawn)
     return DraftingRunner(runner, draft), limits, adapters
 
 

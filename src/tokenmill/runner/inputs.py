@@ -125,9 +125,8 @@ class StepInputs:
 
     def _layout(self, tokens: int, routed: bool) -> dict[str, slice]:
         routing_words = self._routing(tokens).num_words if routed else 0
-        return _batch_layout(
-            tokens, min(tokens, self._limits.max_num_seqs), min(tokens, self._max_draws), routing_words
-        )
+        sequences, draws = min(tokens, self._limits.max_num_seqs), min(tokens, self._max_draws)
+        return _batch_layout(tokens, sequences, draws, routing_words)
 
     def _write_batch(self, fields: dict[str, Words], plan: Plan, block_table: Words) -> None:
         chunks, block_size, num_sequences = plan.chunks, self._limits.block_size, len(plan.chunks)

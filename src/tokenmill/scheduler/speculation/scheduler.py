@@ -138,16 +138,20 @@ class SpeculativeScheduler(Scheduler):
             self._return_spare_blocks(request)
             self._publish(request)
             self._drafter.verified(request)
-        failure = [updates.pop()] if updates[-1].finish_reason == "error" else []
-        if not updates:
-            return failure
-        count, reason = len(updates), updates[-1].finish_reason
-        joined = updates[0]._replace(
-            token_ids=token_ids[:count], finish_reason=reason, scores=scores and scores[:count]
-        )
-        return [joined, *failure]
+        return _joined(updates)
 
     def _release(self, request: Request, *, poisoned: bool = False) -> None:
         super()._release(request, poisoned=poisoned)
         self._drafter.forget(request)
         self._acceptances.pop(request, None)
+
+
+def _joined(updates: list[Update]) -> list[Update]:
+    """A job's updates as one, except that an error has no tokens and so follows on its own."""
+    if len(updates) == 1:
+        return updates
+    if updates[-1].finish_reason == "error":
+        return [*_joined(updates[:-1]), updates[-1]]
+    token_ids = [token_id for update in updates for token_id in update.token_ids]
+    scores = [score for update in updates for score in update.scores or ()]
+    return [updates[0]._replace(token_ids=token_ids, finish_reason=updates[-1].finish_reason, scores=scores or None)]
