@@ -2,9 +2,11 @@
 
     python benchmarks/cpu_kernels.py --threads 2 --steps 1x1 16x1 1x128
     python benchmarks/cpu_kernels.py --code int4 --head-code int8 --adapters 8
+    python benchmarks/cpu_kernels.py --context 4000 --steps 1x1 8x1 1x512 --cache e4m3
 
-A step of `SxT` has S sequences of T new tokens. Each part runs for every layer in turn, so weights come from memory as
-they do in a real step. The default shapes are SmolLM2-135M's. Times are the best of the rounds.
+A step of `SxT` has S sequences of T new tokens, which end their contexts. Each part runs for every layer in turn, so
+weights come from memory as they do in a real step. The default shapes are SmolLM2-135M's. Times are the best of the
+rounds.
 With `--adapters`, every matrix of every layer has them, and the sequences take them in turn.
 """
 
@@ -34,6 +36,7 @@ from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.routing import RoutingLayout
 
 BLOCK_SIZE = 16
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 class Projection(NamedTuple):
@@ -55,8 +58,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--variant")
     parser.add_argument("--code", choices=BITS, help="quantises the layers")
     parser.add_argument("--head-code", choices=BITS, help="quantises the output layer")
+    parser.add_argument("--cache", choices=FP8, help="quantises the KV cache")
+    parser.add_argument("--context", type=int, help="by default 192 for decode, and for prefill its new tokens")
     options = {"group-size": 32, "adapters": 0, "rank": 16}
-    sizes = {"threads": 2, "rounds": 10, "context": 192, "layers": 30, "hidden": 576, "inner": 1536}
+    sizes = {"threads": 2, "rounds": 10, "layers": 30, "hidden": 576, "inner": 1536}
     for name, default in {**options, **sizes, "heads": 9, "kv-heads": 3, "head-size": 64, "vocab": 49152}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()
@@ -140,13 +145,13 @@ class Bench:
         return 1000 * min(times)
 
     def filled_cache(self, spec: AttentionSpec, batch: Batch) -> KVCache:
-        cache = self.kernels.allocate_cache(spec, len(batch.block_table), BLOCK_SIZE)
+        cache = self.kernels.allocate_cache(spec, len(batch.block_table), BLOCK_SIZE, FP8.get(self.args.cache))
         cache.keys[:], cache.values[:] = torch.randn(cache.keys.shape[1:]), torch.randn(cache.values.shape[1:])
         return cache
 
     def time_step(self, sequences: int, tokens: int) -> dict[str, float]:
         args, kernels, rows = self.args, self.kernels, sequences * tokens
-        length = args.context if tokens == 1 else tokens
+        length = max(args.context or (192 if tokens == 1 else 0), tokens)
         batch = make_batch(sequences, tokens, length)
         angles = torch.rand(length, args.head_size // 2)
         rotary = torch.cat([angles.cos(), angles.sin()], dim=1)

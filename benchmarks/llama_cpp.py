@@ -3,18 +3,34 @@
 import json
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import workloads
 
 
+def gguf_file(peers, name, kind, config_folder):
+    """The model's file of that kind. One that is missing is written, with random weights, and kept."""
+    path, unfinished = peers / f"{name}-{kind}.gguf", peers / "unfinished.gguf"
+    if path.exists():
+        return path
+    if kind == "BF16":
+        command = [peers / "tools/bin/python", Path(__file__).parent / "peers/to_gguf.py", config_folder, unfinished]
+    else:
+        source = gguf_file(peers, name, "BF16", config_folder)
+        command = [peers / "llama/bin/llama-quantize", source, unfinished, kind]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return unfinished.rename(path)
+
+
 class LlamaCpp:
-    def __init__(self, programs, model, threads):
+    def __init__(self, programs, model, threads, *, flash_attention=True):
         self._programs = programs
-        self._arguments = ["-m", str(model), "-t", str(threads), "-fa", "1"]
+        self._arguments = ["-m", str(model), "-t", str(threads), "-fa", str(int(flash_attention))]
 
     def prefill_and_decode_rates(self, prompt_tokens, new_tokens):
         sizes = ["-p", str(prompt_tokens), "-n", str(new_tokens), "-r", "2", "-o", "json"]
@@ -23,6 +39,15 @@ class LlamaCpp:
         )
         prefill, decode = json.loads(report)
         return prefill["avg_ts"], decode["avg_ts"]
+
+    def long_context_rates(self, prompt_tokens, new_tokens):
+        """Prefill, and decode after it. llama-bench fills the context untimed, so its progress lines time that."""
+        sizes = ["-d", str(prompt_tokens), "-p", "0", "-n", str(new_tokens), "-r", "1", "-o", "json", "--progress"]
+        command = [self._programs / "llama-bench", *self._arguments, *sizes]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bench:
+            began = {line.rpartition(": ")[2].strip(): time.perf_counter() for line in bench.stderr}
+            (decode,) = json.load(bench.stdout)
+        return prompt_tokens / (began["generation run 1/1"] - began["depth run 1/1"]), decode["avg_ts"]
 
     def batch_rate(self, requests):
         with socket.create_server(("127.0.0.1", 0)) as probe:
