@@ -1,6 +1,7 @@
 """kv_cache_dtype="fp8", through the public API."""
 
 import json
+from inspect import signature
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ class RoundingOracle:
         self._make_cache = RoundingCache
 
     def __call__(self, token_ids):
-        return self._model(token_ids, past_key_values=self._make_cache(), use_cache=True)
+        keyword = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"  # by version
+        return self._model(token_ids, use_cache=True, **{keyword: self._make_cache()})
 
 
 def with_scales(family, folder, tensors_of_layer, quantisation=ONLY_THE_CACHE):

@@ -68,7 +68,7 @@ STEPS = [
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fp8_prefill_and_decode(kernels, fp8, shape):
-    skip_in_interpreter(kernels, unless=shape == "scaled" and kernels.dtype == torch.float16)
+    skip_in_interpreter(kernels, unless=(shape, fp8, kernels.dtype) == ("scaled", E4M3, torch.float16))
     check_steps(kernels, fp8, [140, 70, 40], SHAPES[shape], STEPS)
 
 
@@ -97,7 +97,7 @@ def attend_to_themselves(kernels, fp8, values, **scales):
 @pytest.mark.parametrize("scale", [1.0, 0.25])
 def test_fp8_values_round_to_nearest_even_and_saturate(kernels, fp8, scale):
     """Every code, subnormal ones too; the middle between neighbours, and a little to each side; numbers too large."""
-    skip_in_interpreter(kernels, unless=scale == 1)
+    skip_in_interpreter(kernels, unless=scale == 1 and kernels.dtype == torch.float16)
     codes = torch.arange(128, dtype=torch.uint8).view(fp8).float()
     codes, largest = codes[codes.isfinite()], torch.finfo(fp8).max
     middles = (codes[1:] + codes[:-1]) / 2

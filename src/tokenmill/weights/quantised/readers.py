@@ -23,7 +23,7 @@ _READERS: dict[Layout, Callable[[StoredModule], Tensor | Quantised]] = {
 TRANSPOSING: tuple[Layout, ...] = ("awq", "gptq", "gptq_v2", "bitsandbytes")
 # Only a quantised module has one of these.
 SIGNS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "weight.absmax")
-# Activations get a scale for each token or stay in 16 bits. Of the cache's scales, cache_scales.py reads those it needs.
+# Activations get a scale for each token or stay in 16 bits. cache_scales.py still reads the cache's scales.
 UNUSED = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
     *(".input_global_scale", ".input_scale_ub", ".activation_scale", ".act_scale", ".kv_scale", ".prob_scale"),
