@@ -36,7 +36,7 @@ def pose_as(monkeypatch, tmp_path):
 
     def pose(**fields):
         card = replace(Card.of(torch.device("cuda")), **fields)
-        monkeypatch.setattr(Card, "of", lambda _: card)
+        monkeypatch.setattr(Card, "of", lambda _, **options: replace(card, **options))
         monkeypatch.setattr("tokenmill.kernels.choice._has_bfloat16", lambda _: card.capability >= 80)
 
     monkeypatch.setenv("TOKENMILL_CACHE_ROOT", str(tmp_path))

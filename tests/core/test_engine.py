@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import tiny_checkpoint
-from tests.core.oracle import random_prompts
+from tests.core.oracle import errors_against, load_oracle, random_prompts
 from tokenmill import LLM, SamplingParams
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
@@ -178,3 +178,20 @@ def test_the_callers_torch_settings_change_nothing(make_llm, tiny_llama):
 def test_enforce_eager_gives_the_same_tokens(make_llm, tiny_llama):
     prompts = random_prompts([5, 30, 11])
     assert tokens(make_llm(tiny_llama, enforce_eager=True), prompts) == tokens(make_llm(tiny_llama), prompts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_requests_that_read_their_prefix_together_match_transformers(make_llm, tiny_llama, monkeypatch):
+    monkeypatch.setattr("tokenmill.runner.sharing.MIN_SAVING", 1)
+    prefixes, tails = random_prompts([170, 140]), random_prompts(range(1, 14), seed=1)
+    prompts = [
+        {"prompt_token_ids": prefixes[index % 3 // 2]["prompt_token_ids"] + tail["prompt_token_ids"]}
+        for index, tail in enumerate(tails)
+    ]
+    params = [SamplingParams(max_tokens=5 + 2 * index, ignore_eos=True, logprobs=2) for index in range(len(tails) + 1)]
+    llm = make_llm(tiny_llama, max_num_seqs=9)
+    outputs = llm.generate([tails[5], *prompts], params, use_tqdm=False)
+    assert errors_against(load_oracle(tiny_llama), outputs).max() < 1e-3
+    shapes = [key[1] for key in llm._local._engine.runner._recorder._graphs if key[0] == "body"]
+    assert {shape.has_prefill for shape in shapes if shape.shares_prefixes} == {False, True}

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from tokenmill.kernels.operands import Batch, Draws
+from tokenmill.kernels.operands import Batch, Draws, SharedPrefixes
 
 
 def ints(values, device="cpu"):
@@ -32,6 +32,21 @@ def make_batch(runs, tables, block_size, device, *, num_decoding=0, padding=0):
         num_decoding=ints([num_decoding], device),
         has_prefill=num_decoding < len(runs),
     )
+
+
+def make_shared(groups, batch):
+    """Each group is its sequences, and the length of their common prefix."""
+    count, table_starts = len(batch.context_lengths), batch.table_starts.tolist()
+    members = [member for members, _ in groups for member in members]
+    skipped = {member: length for members, length in groups for member in members}
+    fields = (
+        members,
+        [*accumulate((len(members) for members, _ in groups), initial=0), *[len(members)] * (count - len(groups))],
+        [length for _, length in groups],
+        [table_starts[members[0]] for members, _ in groups],
+        [skipped.get(sequence, 0) for sequence in range(count)],
+    )
+    return SharedPrefixes(*(ints(field + [0] * (count - len(field)), batch.slots.device) for field in fields))
 
 
 def make_draws(rows, device):

@@ -4,6 +4,7 @@ It is a program of its own because a process has either Triton's compiler or its
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -11,11 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.batches import ints, make_batch, make_draws, make_shared
 from tests.kernels.cards import CARDS, KIB
 from tests.kernels.quantised import make_routing, random_quantised
-from tokenmill.kernels.cuda import batch_matmul, matmul
+from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
 from tokenmill.kernels.cuda.codes import Codes
+from tokenmill.kernels.cuda.sources import Finish
 from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
 from tokenmill.kernels.triton import TritonKernels
 from tokenmill.kernels.triton.card import Card
@@ -40,12 +42,14 @@ class CompilingCard(Card):
         assert shared <= self.shared_bytes, f"{kernel.__name__} with {options} needs {shared} bytes"
 
 
-def compile_attention(kernels, size, group, *, few_sequences):
+def compile_attention(kernels, size, group, *, few_sequences, cache_dtype=None):
     norm = Norm(torch.ones(size, dtype=kernels.dtype), 1e-5)
     spec = AttentionSpec(8 * group, 8, size, 1.0, torch.zeros(8, size), norm, norm)
-    cache = kernels.allocate_cache(spec, 1, 64)
+    cache = kernels.allocate_cache(spec, 1, 64, cache_dtype)
     for runs in [[range(2)], [range(1)] * 64] if few_sequences else [[range(2)] * 64]:
         batch = make_batch(runs, [[0]] * len(runs), 64, "cpu", num_decoding=len(runs) * (len(runs[0]) == 1))
+        if len(runs) > 1:
+            batch = replace(batch, shared=make_shared([([0, 1], 64)], batch))
         qkv = torch.zeros(len(batch.slots), (8 * group + 16) * size, dtype=kernels.dtype)
         for _layer in range(2):
             kernels.attend(qkv, spec, cache, batch)
@@ -57,6 +61,7 @@ def compile_small_kernels(kernels):
     kernels.take_rows(x, ints([0]), x)
     kernels.normalize(x, Norm(gain, 1e-5, gain, centered=True))
     kernels.linear(x, kernels.pack(x, gain[:2], gated=True), activation="gelu")
+    kernels.log_softmax(torch.zeros(1, 151_936))
     kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
 
 
@@ -75,16 +80,34 @@ def compile_cuda_matmuls(card):
     every_kind = [Codes(True), Codes(False), Codes(False, 4, False, 1, True), Codes(True, 8, False, 4, True)]
     for index, codes in enumerate([*every_kind, Codes(True, 4, True, 8), Codes(False, 8, True)]):
         shapes = [
-            (28672, 4096, 2, codes.bf16, True, "silu", True, False),
-            (1000, 14344, 1, False, False, "gelu", False, True),
+            (28672, 4096, 2, codes.bf16, Finish(codes.bf16, True, "silu", gated=True)),
+            (1000, 14344, 1, False, Finish(codes.bf16, False, "gelu", residual=True)),
         ]
-        version = matmul.Version(codes, *shapes[index % 2], False)
+        version = matmul.Version(codes, *shapes[index % 2])
         assert matmul.compile_version(card, version, card.capability)
         assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes
         if codes.bits < 16:
             tiling, _ = batch_matmul.choose_tiling(card, codes, 256, 28672, 4096)
             assert tiling.stages >= 2 + tiling.wgmma and batch_matmul.shared_bytes(codes, tiling) <= card.shared_bytes
             assert batch_matmul.compile_version(card, codes, tiling, index % 2 == 0, card.capability)
+
+
+def compile_for_hopper(card):
+    shapes = [(28672, 4096, Finish(True, True, "silu", gated=True)), (4096, 14336, Finish(False, residual=True))]
+    for tokens in (20, 128, 256):
+        for outputs, inputs, finish in shapes:
+            tiling = dense_matmul.choose_tiling(card, tokens, outputs, inputs)
+            assert tiling.shared_bytes <= card.shared_bytes
+            assert dense_matmul.compile_version(card, finish, tiling, card.capability)
+    for version in prefill.Version(True, 8, 4, 128, 32), prefill.Version(False, 1, 7, 64, 48, mantissa=3):
+        assert prefill.compile_version(card, version, card.capability)
+
+
+def compile_deterministic(kernels):
+    compile_attention(kernels, 128, 4, few_sequences=False)
+    matrix = kernels.pack(torch.zeros(32768, 136), gated=True)
+    for tokens in (1, 300):
+        kernels.linear(torch.zeros(tokens, 136, dtype=kernels.dtype), matrix, activation="silu")
 
 
 def main(name):
@@ -95,10 +118,14 @@ def main(name):
     compile_quantised_and_adapted(half)
     for size in (128, 256) if capability >= 80 else (64, 256):  # the largest head of each tiling
         compile_attention(half, size, 4, few_sequences=capability >= 80)
+    compile_attention(half, 128, 4, few_sequences=capability >= 80, cache_dtype=torch.float8_e4m3fn)
+    compile_deterministic(TritonKernels(cpu, half.dtype, replace(card, deterministic=True)))
     if card.shared_bytes < 100 * KIB:  # float32 has one tiling for every card
         compile_attention(TritonKernels(cpu, torch.float32, card), 256, 4, few_sequences=False)
     if capability >= 80:
         compile_cuda_matmuls(card)
+    if capability == 90:
+        compile_for_hopper(card)
 
 
 if __name__ == "__main__":

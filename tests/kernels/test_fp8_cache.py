@@ -72,6 +72,15 @@ def test_fp8_prefill_and_decode(kernels, fp8, shape):
     check_steps(kernels, fp8, [140, 70, 40], SHAPES[shape], STEPS)
 
 
+@pytest.mark.parametrize(("size", "block_size"), [(128, 64), (64, 48)])
+def test_fp8_in_a_long_step_of_prompts(kernels, fp8, size, block_size):
+    if kernels.device.type == "cpu":
+        pytest.skip("only a GPU has a kernel of its own for long steps")
+    shape = {"heads": 32, "kv_heads": 4, "size": size, "block_size": block_size, "key_scale": 0.25, "value_scale": 8.0}
+    steps = [({0: range(901), 1: range(256)}, {}), ({0: range(901, 904), 1: range(256, 700), 2: range(640)}, {})]
+    check_steps(kernels, fp8, [904, 700, 640], shape, steps)
+
+
 def test_fp8_keys_are_rotated_and_then_divided_by_any_scale(kernels, fp8):
     skip_in_interpreter(kernels)
     angles = 6 * torch.rand(140, 16)

@@ -2,11 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.batches import ints, make_batch, make_draws, make_shared
 from tests.kernels.comparing import (
     REFERENCE,
     assert_rows_close,
@@ -54,6 +55,8 @@ LINEAR_CASES = [
     (96, 4096, None, False, None, False, True),
     (50, 1160, None, True, None, False, True),
     (136, 96, "layer", True, "gelu", False, False),
+    (2 * 204, 2120, "rms", True, "silu", True, False),
+    (260, 3336, None, True, None, False, True),
     (33, 37, "layer", True, "relu", False, False),
 ]
 
@@ -64,7 +67,7 @@ def test_linear(kernels, case):
     weight = normal(kernels, outputs, inputs, scale=inputs**-0.5)
     bias, norm = normal(kernels, outputs) if has_bias else None, make_norm(kernels, norm_kind, inputs)
     matrix, reference_matrix = (each.pack(weight, bias, gated=gated) for each in (kernels, REFERENCE))
-    for tokens in (1, 3, 8, 13, 16, 29):
+    for tokens in (1, 3, 8, 13, 16, 29, *((64, 90, 128, 131, 250, 300) if kernels.device.type == "cuda" else ())):
         x = normal(kernels, tokens, inputs, scale=2)
         residual = normal(kernels, tokens, outputs) if has_residual else None
         into = moved(kernels, residual)
@@ -120,7 +123,7 @@ class Both:
         for cache in (self.cache, self.reference_cache):
             cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
 
-    def check_step(self, runs, num_decoding=0, padding=0):
+    def check_step(self, runs, num_decoding=0, padding=0, groups=()):
         """`runs` maps sequences to the positions that the step computes."""
         spec, tables, runs = self.spec, [self.tables[sequence] for sequence in runs], list(runs.values())
         tokens = sum(map(len, runs))
@@ -130,6 +133,8 @@ class Both:
             make_batch(runs, tables, self.block_size, device, num_decoding=num_decoding, padding=padding)
             for device in (self.kernels.device, "cpu")
         )
+        if groups:
+            tuned = replace(tuned, shared=make_shared(groups, tuned))
         expected = REFERENCE.attend(qkv.clone(), self.reference_spec, self.reference_cache, plain)
         for _layer in range(2):  # the second finds what the first left in the batch
             actual = self.kernels.attend(moved(self.kernels, qkv), spec, self.cache, tuned)
@@ -155,6 +160,45 @@ def test_a_new_prompt_reads_keys_that_the_same_step_stores(kernels):
     layer.tables[1][:2], layer.tables[3][:1] = layer.tables[0][:2], layer.tables[2][:1]
     layer.check_step({0: range(31)})
     layer.check_step({0: range(31, 32), 1: range(32, 33), 3: range(16, 21), 2: range(20)}, num_decoding=1)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window"])
+def test_a_few_tokens_at_once_on_a_long_context(kernels, case):
+    skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and case == "nineteen_to_one")
+    layer = Both(kernels, [430, 30], **ATTENTION_CASES[case] | ({"window": 300} if case == "window" else {}))
+    layer.check_step({0: range(389), 1: range(20)})
+    layer.check_step({0: range(389, 394)}, padding=3)
+    layer.check_step({1: range(20, 21), 0: range(394, 430)}, num_decoding=1)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window"])
+def test_sequences_that_share_a_prefix(kernels, case):
+    skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and case == "qwen3")
+    count = 3 if is_interpreted(kernels) else 37
+    layer = Both(kernels, [600] * (count + 4), **ATTENTION_CASES[case])
+    size, large, pair, alone = layer.block_size, [*range(1, count), count + 2], [0, count], count + 1
+    groups = [(large, 288 // size * size), (pair, size)]
+    computed = {alone: range(40)}
+    for (leader, *others), length in groups:
+        computed[leader] = range(length + 170)
+        for own, member in enumerate(others):  # the first has nothing of its own yet
+            layer.tables[member][: length // size] = layer.tables[leader][: length // size]
+            computed[member] = range(length, length + own)
+    layer.check_step({sequence: run for sequence, run in computed.items() if run})
+    for step, joining in enumerate([{}, {count + 3: range(21)}]):
+        runs = {sequence: range(run.stop + step, run.stop + step + 1) for sequence, run in sorted(computed.items())}
+        layer.check_step(runs | joining, num_decoding=len(runs), padding=2, groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size"), [(32, 8, 128, 32), (28, 4, 64, 48), (24, 24, 128, 256)]
+)
+def test_a_long_step_of_prompts(kernels, heads, kv_heads, size, block_size):
+    if kernels.device.type == "cpu":
+        pytest.skip("only a GPU has a kernel of its own for long steps")
+    layer = Both(kernels, [1000, 700, 300, 1, 1100], heads, kv_heads, size, size, block_size=block_size)
+    layer.check_step({0: range(999), 1: range(256), 2: range(200), 3: range(1)})
+    layer.check_step({0: range(999, 1000), 1: range(256, 700), 2: range(200, 203), 4: range(1031)}, num_decoding=1)
 
 
 def test_a_token_that_is_nan_spoils_only_those_after_it(kernels):
@@ -211,6 +255,15 @@ def test_sampler_draws_the_references_tokens(kernels, vocab_size, coarse):
     if coarse:  # ties everywhere, both zeros, and most tokens banned
         logits = logits.round().where(torch.rand_like(logits) < 0.2, -torch.inf)
     assert drawn(kernels, logits, rows) == drawn(REFERENCE, logits, rows)
+
+
+@pytest.mark.parametrize("vocab_size", [331, 50_257])
+def test_log_softmax(kernels, vocab_size):
+    logits = (torch.randn(3, vocab_size) * 9).where(torch.rand(3, vocab_size) < 0.9, -torch.inf)
+    logits[2] = logits[1]
+    actual = kernels.log_softmax(logits.to(kernels.device)).cpu()
+    torch.testing.assert_close(actual, logits.double().log_softmax(1).float(), atol=1e-5, rtol=1e-6)
+    assert torch.equal(actual[1], actual[2])
 
 
 def test_a_row_without_a_distribution_fails_alone(kernels):

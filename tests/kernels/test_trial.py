@@ -15,7 +15,7 @@ MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 def test_it_passes_right_kernels_and_names_a_wrong_one(kernels, monkeypatch):
     if getattr(getattr(kernels, "card", None), "capability", None) != 75:
         pytest.skip("only a T4 makes the check")
-    from tokenmill.kernels.triton.quantised import matmul
+    from tokenmill.kernels.triton import matmul
     from tokenmill.kernels.triton.trial import first_wrong_operation
 
     model = resolve(EngineArgs(str(MODELS / "llama3-8b-int4"), skip_tokenizer_init=True)).model

@@ -17,10 +17,7 @@ from typing import TYPE_CHECKING
 from tokenmill import link
 from tokenmill.checks import one_line
 from tokenmill.core.adapters.background import BackgroundLoads
-from tokenmill.core.adapters.store import BLANK
 from tokenmill.errors import EngineDeadError, TokenmillError
-from tokenmill.plan import Job
-from tokenmill.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from tokenmill.core.engine import Engine
@@ -75,40 +72,12 @@ def start(front: Front) -> "Engine":
     engine = Engine(config)
     kernels = engine.runner.kernels
     if kernels.device.type == "cuda":
-        for adapter in (None, BLANK) if config.args.enable_lora else (None,):
-            _warm_up(engine, adapter)
-        _warm_up_draft_model(engine)
+        from tokenmill.core.warm_up import warm_up
+
+        warm_up(engine, with_adapters=config.args.enable_lora)
     gc.freeze()  # a full collection of torch's objects would stall a step for 100 ms
     front.send(link.Ready(engine.scheduler.limits, kernels.device.type, str(kernels.dtype).removeprefix("torch.")))
     return engine
-
-
-def _warm_up_jobs(max_model_len: int, adapter: bytes | None = None) -> list[Job]:
-    """A batch that goes down from 80 jobs to one, past every kernel's sizes, so that no client waits for a compiler."""
-    lengths = [2] * 63 + [3] + [4] * 8 + [5] * 7 + [6]
-    most = max(max_model_len - 1, 1)
-    return [Job(job_id, [0], min(length, most), adapter=adapter) for job_id, length in enumerate(lengths)]
-
-
-def _warm_up(engine: "Engine", adapter: bytes | None) -> None:
-    for job in _warm_up_jobs(engine.max_model_len, adapter):
-        engine.add(job)
-    while engine.has_work:
-        engine.step()
-    engine.reset(keep_counts=False)
-
-
-def _warm_up_draft_model(engine: "Engine") -> None:
-    """On its own, since the engine's jobs may get no drafts."""
-    from tokenmill.runner.speculative import DraftingRunner
-
-    if isinstance(engine.runner, DraftingRunner):
-        draft = engine.runner.draft
-        scheduler = Scheduler(draft.limits)
-        for job in _warm_up_jobs(draft.limits.max_model_len):
-            scheduler.add(job)
-        while plan := scheduler.plan():
-            scheduler.record(plan, draft.launch(plan).wait())
 
 
 def _end_with_the_front() -> None:

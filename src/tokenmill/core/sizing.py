@@ -29,9 +29,9 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
     if device.type != "cuda":
         sequences, tokens, block_size = 256, 2048, 16
     elif torch.cuda.get_device_properties(device).total_memory < 70 * GIB:
-        sequences, tokens, block_size = 256, 8192, 32
+        sequences, tokens, block_size = 256, 8192, 64
     else:
-        sequences, tokens, block_size = 1024, 16384, 32
+        sequences, tokens, block_size = 1024, 16384, 64
     length = args.max_model_len or config.model.context_length
     sequences, block_size = args.max_num_seqs or sequences, args.block_size or block_size
     tokens = min(args.max_num_batched_tokens or tokens, sequences * length)

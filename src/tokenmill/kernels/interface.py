@@ -46,6 +46,9 @@ class Kernels(ABC):
     dtype: torch.dtype  # of matrices, and by default of the cache
     activation_dtype: torch.dtype
     reads_prefixes_once = False  # whether Batch.shared is worth finding
+    # Adapters undo fusions, which changes the last bits of the tokens that have none. Where that may not depend on the
+    # batch, an engine with adapter slots gives every step a routing.
+    routes_every_step = False
 
     def active(self) -> AbstractContextManager[object]:
         """The context for loading and running a model, whatever the caller's own torch settings are."""
@@ -137,3 +140,7 @@ class Kernels(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
         """Writes one token id for each row of float32 logits, or NO_TOKEN. The logits are left as they are."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Of each row of float32 logits. It is never recorded."""
+        return logits.log_softmax(dim=1)

@@ -68,6 +68,7 @@ class StepInputs:
         self._rotary = rotary
         self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching
         routed = limits.num_adapter_slots > 0
+        self._always_routed = routed and kernels.routes_every_step
         # A smaller step may have smaller tiles, but never needs more words than the largest.
         self._middle = self._head_words(max_rows, routed)
         table_words = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
@@ -76,7 +77,7 @@ class StepInputs:
 
     def send(self, plan: Plan, tokens: int, drawing: Sequence[Chunk], rows: int) -> BodyShape:
         """Queues the copy of a step that is padded to `tokens` and `rows`."""
-        chunks, routed = plan.chunks, bool(plan.adapter_slots)
+        chunks, routed = plan.chunks, bool(plan.adapter_slots) or self._always_routed
         layout = self._layout(tokens, routed)
         block_table = np.frombuffer(b"".join([chunk.blocks for chunk in chunks]), np.int32)
         head_words, batch_words = self._head_words(rows, routed), layout["block_table"].start + len(block_table)

@@ -80,7 +80,7 @@ class Runner:
         tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
         shape = self._inputs.send(plan, tokens, drawing, rows)
         prompt_scores = self._launch_body(plan, shape)
-        scores = self._launch_head(drawing, rows, routed=bool(plan.adapter_slots))
+        scores = self._launch_head(drawing, rows, routed=shape.routed)
         return self.drawn[: len(drawing)], scores, prompt_scores
 
     def _launch_body(self, plan: Plan, shape: BodyShape) -> Scores:
@@ -100,7 +100,7 @@ class Runner:
                 hidden, uniform_routing(plan.adapter_slots[job.adapter], len(hidden), hidden.device)
             )
 
-        scores = Scores(self._vocab_size)
+        scores = Scores(self.kernels, self._vocab_size)
         if any(chunk.scored for chunk in chunks):
             scores.add_prompts(chunks, body(), prompt_logits)
         else:
@@ -114,7 +114,7 @@ class Runner:
         def sample(logits: Tensor) -> None:
             self.kernels.sample(logits, self._inputs.draws(rows, len(logits)), self.drawn[: len(logits)])
 
-        scores = Scores(self._vocab_size)
+        scores = Scores(self.kernels, self._vocab_size)
         has_edits = any(chunk.history is not None for chunk in drawing)
         has_logprobs = any(chunk.job.sampling.logprobs is not None for chunk in drawing)
         if has_edits or has_logprobs:

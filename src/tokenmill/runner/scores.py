@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from tokenmill.kernels.interface import Kernels
 from tokenmill.plan import Chunk, Job, TokenScore
 from tokenmill.runner.transfer import Download, upload
 
@@ -15,7 +16,8 @@ MAX_LOGITS = 1 << 24  # scored at once: 64 MiB of float32, however long the prom
 class Scores:
     """Scores on their way to the host, each belonging to a job."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self._kernels = kernels
         self._rows_at_once = max(1, MAX_LOGITS // vocab_size)
         self._parts: list[tuple[Sequence[int], Download]] = []
 
@@ -50,7 +52,7 @@ class Scores:
         return by_job
 
     def _add(self, job_ids: Sequence[int], logits: Tensor, token_ids: Tensor, count: int) -> None:
-        logprobs = logits.log_softmax(dim=1)
+        logprobs = self._kernels.log_softmax(logits)
         chosen = logprobs.gather(1, token_ids[:, None])
         ranks = (logprobs > chosen).sum(dim=1) + 1
         top = logprobs.topk(min(count, logprobs.shape[1]))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MIN_LENGTH = 128  # tokens of a prefix
-MIN_SAVING = 16_384  # tokens not read again; with fewer, the extra kernels cost more than they save
+MIN_SAVING = 40_000  # tokens not read again; with fewer, the extra kernels cost more than they save
 FULL_GROUP = 16  # sequences. More fill more tiles of queries, each of which reads the prefix again.
 
 Integers = NDArray[np.integer]

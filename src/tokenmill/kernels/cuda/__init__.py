@@ -1,11 +1,11 @@
-"""What Triton and cuBLAS do clearly worse: the fused matmul for a few tokens, and matmuls on quantised weights."""
+"""What Triton and cuBLAS do clearly worse: matmuls for few tokens or on codes, and Hopper's long prefills."""
 
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.cuda import batch_matmul, matmul
-from tokenmill.kernels.operands import Matrix, Norm
-from tokenmill.kernels.triton import TritonKernels
+from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
+from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Matrix, Norm
+from tokenmill.kernels.triton import TritonKernels, attention
 from tokenmill.kernels.triton.ending import Ending
 
 
@@ -14,12 +14,20 @@ class CudaKernels(TritonKernels):
 
     description = "CUDA and Triton kernels and cuBLAS"
 
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
+        if prefill.suits(self.card, len(qkv), spec):
+            return attention.attend(self.card, qkv, spec, cache, batch, prefill.attend_runs)
+        return super().attend(qkv, spec, cache, batch)
+
     def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
-        if not matmul.suits(x, matrix):
-            if batch_matmul.suits(x, matrix) and not self._multiplies_in_fp8(matrix):
-                return batch_matmul.multiply(self.card, self._normalized(x, norm), matrix, ending)
-            return super()._multiply(x, matrix, norm, ending)
-        # The matmul folds a norm in by scaling last, and fp16 may not hold x times the gain.
-        if norm is not None and (self.dtype != torch.bfloat16 or norm.centered or norm.bias is not None):
-            x, norm = self.normalize(x, norm), None
-        return matmul.multiply(self.card, x, matrix, norm, ending)
+        card = self.card
+        if matmul.suits(card, x, matrix):
+            # The matmul folds a norm in by scaling last, and fp16 may not hold x times the gain.
+            if norm is not None and (self.dtype != torch.bfloat16 or norm.centered or norm.bias is not None):
+                x, norm = self.normalize(x, norm), None
+            return matmul.multiply(card, x, matrix, norm, ending)
+        if dense_matmul.suits(card, x, matrix, ending):
+            return dense_matmul.multiply(card, self._normalized(x, norm), matrix, ending)
+        if batch_matmul.suits(card, x, matrix) and not self._multiplies_in_fp8(matrix):
+            return batch_matmul.multiply(card, self._normalized(x, norm), matrix, ending)
+        return super()._multiply(x, matrix, norm, ending)

@@ -105,7 +105,7 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
     if (step < steps)
       share<TOKENS * STEP / 8>([&](int i) {
         const int token = i / 16, input = (first_step + step) * STEP + i % 16 * 8;
-        const half_bits* row = x + min(first_token + token, tokens - 1) * inputs;
+        const half_bits* row = x + (size_t)min(first_token + token, tokens - 1) * inputs;
         copy_async(stage_of(step) + x_offset(token, i % 16), row + min(input, inputs - 8), input < inputs);
       });
     commit_copies();
@@ -159,7 +159,7 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
       const size_t at = (((size_t)token * gridDim.z + blockIdx.z) * outputs + output) / 2;
       if (token >= tokens || output >= outputs) continue;
       if (FLOAT_OUT) ((float2*)y)[at] = make_float2(pair[0] * scale.x, pair[2] * scale.y);
-      else ((u32*)y)[at] = narrow(pair[0] * scale.x) | (u32)narrow(pair[2] * scale.y) << 16;
+      else ((u32*)y)[at] = narrow_pair(pair[0] * scale.x, pair[2] * scale.y);
     }
   }
 }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.kernels.cuda import nvrtc
-from tokenmill.kernels.cuda.codes import STEP, Codes, addresses, compile_kernel
+from tokenmill.kernels.cuda.codes import STEP, Codes, addresses
+from tokenmill.kernels.cuda.sources import compile_kernel, read
 from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending, end
@@ -31,13 +32,16 @@ class Tiling(NamedTuple):
         return 16 * self.tiles * self.warps
 
 
-def suits(x: Tensor, matrix: Matrix) -> bool:
-    return matrix.encoding is not None and len(x) <= MAX_TOKENS and matrix.inputs % 8 == matrix.outputs % 8 == 0
+def suits(card: Card, x: Tensor, matrix: Matrix) -> bool:
+    fits = matrix.encoding is not None and matrix.inputs % 8 == matrix.outputs % 8 == 0
+    return fits and (card.deterministic or len(x) <= MAX_TOKENS)
 
 
 def choose_tiling(card: Card, codes: Codes, tokens: int, outputs: int, inputs: int) -> tuple[Tiling, int]:
     """And into how many parts to cut the inputs, so that a narrow product has a block for every multiprocessor."""
     steps = inputs // STEP
+    if card.deterministic:  # wgmma for every step or for none
+        tokens = max(tokens, 64)
 
     def blocks(tiling: Tiling) -> int:
         return -(-tokens // tiling.tokens) * -(-outputs // tiling.rows)
@@ -52,6 +56,8 @@ def choose_tiling(card: Card, codes: Codes, tokens: int, outputs: int, inputs: i
             tiling = tiling._replace(tiles=1)
     while shared_bytes(codes, tiling) > card.shared_bytes:
         tiling = tiling._replace(stages=tiling.stages - 1)
+    if card.deterministic:
+        return tiling, max(min(card.multiprocessors // -(-outputs // 128), steps // 32, 4), 1)
     places = card.multiprocessors * min(card.shared_bytes // shared_bytes(codes, tiling), 2)
     return tiling, max(min(places // blocks(tiling), steps // 8, 8), 1)
 
@@ -62,7 +68,8 @@ def shared_bytes(codes: Codes, tiling: Tiling) -> int:
 
 
 def compile_version(card: Card, codes: Codes, tiling: Tiling, float_out: bool, capability: int) -> bytes:
-    return compile_kernel("batch_matmul.cu", card, codes, tiling._asdict() | {"float_out": float_out}, capability)
+    settings = codes._asdict() | tiling._asdict() | {"float_out": float_out}
+    return compile_kernel(read("codes.cuh", "batch_matmul.cu"), card, settings, capability)
 
 
 @cache

@@ -30,16 +30,22 @@ __device__ inline u32 signed_bytes(u32 codes) {
   return subtract_pairs(and_or(codes, twice(0x7f), BASE), and_or(codes, twice(0x80), BASE));
 }
 
+__device__ inline u32 nibbles_plus_base(u32 word, int which) { return and_or(word >> 4 * which, twice(15), BASE); }
+
 // One of the pairs in a word: `which` nibble of each half, or `which` two neighbouring bytes.
-__device__ inline u32 decode(u32 word, int which, u32 scale, u32 zero) {
+__device__ inline u32 unscaled(u32 word, int which, u32 zero) {
   u32 pair = word;
   if constexpr (BITS == 4 && FLOATS) {
     pair = small_floats<2>(word << (12 - 4 * which));
   } else if constexpr (BITS == 4) {
-    pair = subtract_pairs(and_or(word >> 4 * which, twice(15), BASE), ZEROS ? add_pairs(zero, BASE) : BASE + twice(8));
+    pair = subtract_pairs(nibbles_plus_base(word, which), ZEROS ? add_pairs(zero, BASE) : BASE + twice(8));
   } else if constexpr (BITS == 8) {
     const u32 bytes = __byte_perm(word, 0, which ? 0x3322 : 0x1100);  // each twice
     pair = FLOATS ? small_floats<4>(bytes) : ZEROS ? subtract_pairs(signed_bytes(bytes), zero) : signed_bytes(bytes);
   }
-  return GROUPS ? multiply_pairs(pair, scale) : pair;
+  return pair;
+}
+
+__device__ inline u32 decode(u32 word, int which, u32 scale, u32 zero) {
+  return GROUPS ? multiply_pairs(unscaled(word, which, zero), scale) : unscaled(word, which, zero);
 }

@@ -1,20 +1,14 @@
-"""What both matmuls know about a matrix, and the headers that they share."""
+"""What the matmuls that read codes know about a matrix."""
 
-from collections.abc import Mapping
-from importlib.resources import files
 from typing import NamedTuple
 
 import torch
 
-from tokenmill.kernels.cuda import nvrtc
 from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.quantised import BITS
 from tokenmill.kernels.reference.quantised import STEP
-from tokenmill.kernels.triton.card import Card
 
-__all__ = ["STEP", "Codes", "addresses", "compile_kernel"]
-
-_HEADERS = ("halves.cuh", "copies.cuh", "codes.cuh")
+__all__ = ["STEP", "Codes", "addresses"]
 
 
 class Codes(NamedTuple):
@@ -45,10 +39,3 @@ def addresses(matrix: Matrix) -> list[int]:
     encoding = matrix.encoding
     tables = (encoding.scales, encoding.zeros, encoding.row_scales) if encoding else (None,) * 3
     return [0 if tensor is None else tensor.data_ptr() for tensor in (matrix.data, *tables)]
-
-
-def compile_kernel(name: str, card: Card, codes: Codes, settings: Mapping[str, object], capability: int) -> bytes:
-    source = "".join(files(__package__).joinpath(each).read_text() for each in (*_HEADERS, name))
-    macros = {**codes._asdict(), **settings, "dependent": card.has_dependent_launch}
-    definitions = {name.upper(): int(value) if isinstance(value, bool) else value for name, value in macros.items()}
-    return nvrtc.compile_cubin(source, definitions, capability)

@@ -26,6 +26,12 @@ __device__ inline half_bits narrow(float f) {
 __device__ constexpr u32 twice(u32 half) { return half * 0x10001u; }
 constexpr u32 ONE = twice(BF16 ? 0x3f80 : 0x3c00), SIGNS = twice(0x8000);
 
+__device__ inline u32 narrow_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn." TYPE "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;

@@ -5,7 +5,7 @@
 // the ring before it waits for the kernel that produces x.
 //
 // The weights are the 16 x 16 operand of mma.m16n8k16 and the tokens its 8 columns, and the slices of the inputs
-// are summed in a fixed order: a token's result does not depend on its neighbours.
+// are summed in a fixed order: in one version, a token's result does not depend on its neighbours.
 //
 // matmul.py defines:
 //   OUTPUTS, INPUTS   the shape of W, row-major; INPUTS is a multiple of 8
@@ -13,8 +13,9 @@
 //   TILES             tiles of 16 weight rows to a block
 //   WARPS             warps to a block, each with its own slice of the inputs
 //   DEPTH             ring slots to a warp, each for 128 inputs
+//   AHEAD             further bytes of each row to bring into L2 before the wait
 //   BF16, NORM, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
-//   ACTIVATION        one of the functions below
+//   ACTIVATION        as activations.cuh says
 //   BITS, FLOATS, GROUPS, ZEROS   as codes.cuh says; with GROUPS, the columns of y are a multiple of 8
 
 constexpr int STEPS = (INPUTS + STEP * WARPS - 1) / (STEP * WARPS);
@@ -29,11 +30,10 @@ constexpr int TILE_COLUMNS = GATED ? 8 : 16;                        // a gated t
 constexpr int BLOCK_COLUMNS = TILES * TILE_COLUMNS;
 constexpr int PITCH = 16 * TILES + 4;                               // a token's sums, then its sum of squares
 
-__device__ inline float identity(float x) { return x; }
-__device__ inline float relu(float x) { return x < 0 ? 0 : x; }
-__device__ inline float silu(float x) { return x / (1 + __expf(-x)); }
-__device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-__device__ inline float gelu_tanh(float x) { return x / (1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x))); }
+// Where a step has one scale, that goes on the step's sum and not on each weight. 4-bit integers are then not even
+// centred: they are multiplied as BASE + code, and the sum of x takes the excess away. Two octets would run out of
+// registers.
+constexpr bool SCALES_SUMS = GROUPS == 1 && OCTETS == 1, CENTRES_SUMS = SCALES_SUMS && BITS == 4 && !FLOATS;
 
 // Starts copying the 16 bytes at `offset` in an array, or zeros if they lie beyond the end of a row.
 __device__ inline void copy_from(u32 to, const void* array, int offset, bool is_in_row) {
@@ -128,6 +128,10 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
           pair[0] = multiply_pairs(pair[0], gain[i]), pair[1] = multiply_pairs(pair[1], gain[i + 1]);
         }
     }
+    float x_sums[OCTETS][4] = {};
+#pragma unroll
+    for (int i = 0; i < 16 * OCTETS * CENTRES_SUMS; i += 2)
+      mma(x_sums[i / 16], ONE, ONE, ONE, ONE, now[i / 16][i % 16], now[i / 16][i % 16 + 1]);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
       u32 stored[8 * LOADS], w[32];
@@ -142,14 +146,25 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           const u32 word = stored[BITS == 4 ? piece / 4 * 4 + i : (piece * 4 + i) * BITS / 16];
-          w[piece * 4 + i] = decode(word, BITS == 4 ? piece % 4 : i % 2, scale, zero);
+          const int which = BITS == 4 ? piece % 4 : i % 2;
+          w[piece * 4 + i] = CENTRES_SUMS  ? nibbles_plus_base(word, which)
+                             : SCALES_SUMS ? unscaled(word, which, zero)
+                                           : decode(word, which, scale, zero);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 16; i += 2)
+      for (int octet = 0; octet < OCTETS; octet++) {
+        float group[4] = {};
+        float* into = SCALES_SUMS ? group : sums[tile][octet];
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++)
-          mma(sums[tile][octet], w[i], w[16 + i], w[i + 1], w[17 + i], now[octet][i], now[octet][i + 1]);
+        for (int i = 0; i < 16; i += 2) mma(into, w[i], w[16 + i], w[i + 1], w[17 + i], now[octet][i], now[octet][i + 1]);
+#pragma unroll
+        for (int i = 0; i < 4 * SCALES_SUMS; i++) {
+          const int row = i / 2 * 8 + g;
+          if (CENTRES_SUMS) group[i] -= (widen(BASE) + (ZEROS ? widen(table[16 + row]) : 8)) * x_sums[octet][i];
+          sums[tile][octet][i] += group[i] * widen(table[row]);
+        }
+      }
     }
     if (NORM || GROUPS) __syncwarp();
     fetch_weights(step + DEPTH);
@@ -158,6 +173,11 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
   release_next();
 #pragma unroll
   for (int step = 0; step < DEPTH; step++) fetch_weights(step);
+  constexpr int ROW_BYTES = PADDED * BITS / 8, IN_RING = DEPTH * WARPS * STEP * BITS / 8;
+  if (AHEAD && IN_RING < ROW_BYTES && threadIdx.x < 16 * TILES) {
+    const size_t row = weight_row(blockIdx.x * TILES + threadIdx.x / 16, threadIdx.x % 16);
+    prefetch(weights + row * ROW_BYTES + IN_RING, min(AHEAD, ROW_BYTES - IN_RING));
+  }
   // At the end a thread finishes one column, for the tokens from `first_token` on in strides.
   constexpr int TOKEN_STRIDE = 32 * WARPS / BLOCK_COLUMNS;
   const int first_token = threadIdx.x / BLOCK_COLUMNS, own = threadIdx.x % BLOCK_COLUMNS;

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.kernels.cuda import nvrtc
-from tokenmill.kernels.cuda.codes import STEP, Codes, addresses, compile_kernel
+from tokenmill.kernels.cuda.codes import STEP, Codes, addresses
+from tokenmill.kernels.cuda.sources import Finish, compile_kernel, read
 from tokenmill.kernels.operands import Matrix, Norm
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending
@@ -20,8 +21,9 @@ ARGUMENT_TYPES = (*[ctypes.c_void_p] * 8, ctypes.c_int, ctypes.c_float)
 
 class Tiling(NamedTuple):
     tiles: int
-    warps: int  # fixes the order of summation, so it must not depend on the number of tokens
+    warps: int
     depth: int
+    ahead: int = 0
 
 
 class Version(NamedTuple):
@@ -32,11 +34,7 @@ class Version(NamedTuple):
     inputs: int
     octets: int
     norm: bool
-    bias: bool
-    activation: str
-    gated: bool
-    residual: bool
-    float_out: bool
+    finish: Finish
 
 
 def choose_tiling(card: Card, version: Version) -> Tiling:
@@ -48,11 +46,11 @@ def choose_tiling(card: Card, version: Version) -> Tiling:
     elif tiles_each <= 2:  # one block to a multiprocessor, with as many warps as it can have
         tiles, warps, depth, room = math.ceil(tiles_each), 16, 2, card.shared_bytes
     elif tiles_each >= 8 and version.codes.bits == 4 and steps >= 4:  # more tiles share the work on x
-        tiles, warps, depth = 4, 4, 2
+        tiles, warps, depth = 2 * version.octets, 4, 2
     else:
         tiles, warps, depth = 2, 8, 2
     warps = min(warps, steps)
-    tiling = Tiling(tiles, warps, min(depth, -(-steps // warps)))
+    tiling = Tiling(tiles, warps, min(depth, -(-steps // warps)), ahead=1024 if warps == 16 else 0)
     while shared_bytes(version, tiling) > room and tiling.tiles * tiling.depth > 1:
         tiling = (
             tiling._replace(tiles=tiling.tiles // 2) if tiling.tiles > 1 else tiling._replace(depth=tiling.depth - 1)
@@ -68,7 +66,8 @@ def shared_bytes(version: Version, tiling: Tiling) -> int:
 
 def compile_version(card: Card, version: Version, capability: int) -> bytes:
     settings = version._asdict() | choose_tiling(card, version)._asdict()
-    return compile_kernel("matmul.cu", card, settings.pop("codes"), settings, capability)
+    settings |= settings.pop("codes")._asdict() | settings.pop("finish")._asdict()
+    return compile_kernel(read("codes.cuh", "matmul.cu"), card, settings, capability)
 
 
 @cache
@@ -86,10 +85,11 @@ def _load(card: Card, device: torch.device, version: Version) -> tuple[nvrtc.Ker
     return kernel, -(-version.outputs // (16 * tiling.tiles))
 
 
-def suits(x: Tensor, matrix: Matrix) -> bool:
+def suits(card: Card, x: Tensor, matrix: Matrix) -> bool:
     """Rows of x, and the scales of neighbouring outputs, are read 16 bytes at a time."""
     has_scales = matrix.encoding is not None and matrix.encoding.scales is not None
-    return len(x) <= MAX_TOKENS and x.shape[1] % 8 == 0 and not (has_scales and matrix.outputs % (8 + 8 * matrix.gated))
+    fits = x.shape[1] % 8 == 0 and not (has_scales and matrix.outputs % (8 + 8 * matrix.gated))
+    return fits and len(x) <= MAX_TOKENS and not card.deterministic
 
 
 def version_for(x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Version:
@@ -99,11 +99,7 @@ def version_for(x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) ->
         matrix.inputs,
         octets=-(-len(x) // 8),
         norm=norm is not None,
-        bias=matrix.bias is not None,
-        activation=ending.activation or "identity",
-        gated=matrix.gated,
-        residual=ending.residual is not None,
-        float_out=ending.wide,
+        finish=Finish.of(x, matrix, ending),
     )
 
 

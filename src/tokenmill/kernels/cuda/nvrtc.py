@@ -11,7 +11,7 @@ from tokenmill.kernels.disk_cache import cached
 
 
 def supports(capability: int) -> bool:
-    return capability in _checked(nvrtc.nvrtcGetSupportedArchs())
+    return capability in checked(nvrtc.nvrtcGetSupportedArchs())
 
 
 def capability_of(device: torch.device) -> int:
@@ -27,55 +27,58 @@ def compile_cubin(source: str, macros: Mapping[str, object], capability: int) ->
 
 
 def _compile(source: str, options: list[str]) -> bytes:
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
-            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise DeviceError(f"NVRTC could not compile a kernel with {' '.join(options)}: {log.decode()!r}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 class Kernel:
-    """A function loaded on the current device, with the shape of its launch."""
+    """A function loaded on the current device, with the shape of its launch. An argument of type None is a struct."""
 
     def __init__(
         self,
         cubin: bytes,
         name: str,
-        argument_types: tuple[type, ...],
+        argument_types: tuple[type | None, ...],
         *,
         threads: int,
         shared_bytes: int,
         dependent: bool,
+        cluster: int = 1,
     ) -> None:
         self._argument_types = argument_types
-        self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), name.encode()))
+        self._function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._shape = (threads, shared_bytes)
-        self._overlap = driver.CUlaunchAttribute()
-        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._overlap.value.programmaticStreamSerializationAllowed = 1
-        self._dependent = dependent
+        overlap, blocks = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        blocks.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        blocks.value.clusterDim.x, blocks.value.clusterDim.y, blocks.value.clusterDim.z = cluster, 1, 1
+        self._attributes = [overlap] * dependent + [blocks] * (cluster > 1)
 
-    def launch(self, grid: tuple[int, int, int], *arguments: float) -> None:
+    def launch(self, grid: tuple[int, int, int], *arguments: object) -> None:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.sharedMemBytes = self._shape
         config.blockDimY = config.blockDimZ = 1
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        if self._dependent:
-            config.attrs, config.numAttrs = [self._overlap], 1
-        _checked(driver.cuLaunchKernelEx(config, self._function, (arguments, self._argument_types), 0))
+        if self._attributes:
+            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        checked(driver.cuLaunchKernelEx(config, self._function, (arguments, self._argument_types), 0))
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status:
         raise DeviceError(f"CUDA failed with {status!r}; check the driver with nvidia-smi.")

@@ -15,11 +15,10 @@ from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, KV
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.reference.quantised import STEP
 from tokenmill.kernels.triton import adapters as low_rank
-from tokenmill.kernels.triton import attention, rowwise, sampling
+from tokenmill.kernels.triton import attention, codes, matmul, rowwise, sampling
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending, end
 from tokenmill.kernels.triton.graphs import GraphRecorder
-from tokenmill.kernels.triton.quantised import codes, matmul
 
 # With more, unpacking a quantised matrix for the moment costs less than cuBLAS then gains.
 MAX_TOKENS_ON_CODES = 128
@@ -33,6 +32,8 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         super().__init__(device, dtype)
         self.card = card
+        self.reads_prefixes_once = not card.deterministic
+        self.routes_every_step = card.deterministic
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -89,6 +90,9 @@ class TritonKernels(ReferenceKernels):
     def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
         sampling.sample(self.card, logits, draws, out)
 
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return rowwise.log_softmax(self.card, logits)
+
     def _adapt_and_multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending, adapters: Adapters | None
     ) -> Tensor:
@@ -105,14 +109,15 @@ class TritonKernels(ReferenceKernels):
 
     def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
         card = self.card
-        if matrix.encoding is None:
-            return self._multiply_in_cublas(self._normalized(x, norm), matrix, ending)
         if self._multiplies_in_fp8(matrix):
             return matmul.multiply(card, *rowwise.round_to_fp8(card, x, norm), matrix, ending, ending.output(x, matrix))
         x = self._normalized(x, norm)
-        if len(x) <= (MAX_TOKENS_ON_CODES if card.multiplies_on_tensor_cores(self.dtype) else 16):
+        is_few = len(x) <= (MAX_TOKENS_ON_CODES if card.multiplies_on_tensor_cores(self.dtype) else 16)
+        if card.deterministic or (matrix.encoding and is_few):
             return matmul.multiply(card, x, None, matrix, ending, ending.output(x, matrix))
-        return self._multiply_in_cublas(x, codes.unpack(card, matrix, self.dtype), ending)
+        return self._multiply_in_cublas(
+            x, codes.unpack(card, matrix, self.dtype) if matrix.encoding else matrix, ending
+        )
 
     def _multiply_in_cublas(self, x: Tensor, matrix: Matrix, ending: Ending) -> Tensor:
         if ending.wide and self.card.recent_stack and self.dtype != torch.float32:

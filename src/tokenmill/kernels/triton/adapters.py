@@ -66,7 +66,7 @@ def shrink(card: Card, x: Tensor, adapters: Adapters) -> Tensor:
     _, parts, max_rank, inputs = slots.down.shape
     is_table, tile = x.ndim == 1, tile_tokens.shape[1]
     # A few tokens make few tiles, and then only slices of the inputs give every multiprocessor work.
-    slices = 1 if is_table or len(x) > 4096 else min(triton.cdiv(inputs, 1024), MAX_SLICES)
+    slices = 1 if is_table or (len(x) > 4096 and not card.deterministic) else min(triton.cdiv(inputs, 1024), MAX_SLICES)
     out = slots.gains.new_empty(len(x), slices, parts * max_rank, dtype=torch.float32)
     on_tensor_cores = card.multiplies_on_tensor_cores(slots.down.dtype)
     card.launch(
@@ -79,7 +79,7 @@ def shrink(card: Card, x: Tensor, adapters: Adapters) -> Tensor:
         SLICES=slices,
         IS_TABLE=is_table,
         TILE=tile,
-        SPAN=(256 if tile == 16 else 128) if on_tensor_cores else 64,
+        SPAN=(256 if tile == 16 and not card.deterministic else 128) if on_tensor_cores else 64,
         DEPENDENT=card.has_dependent_launch,
         num_stages=4 if on_tensor_cores else 1,
     )

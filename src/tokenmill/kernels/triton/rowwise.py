@@ -96,3 +96,25 @@ def _launch_normalize(card: Card, x: Tensor, norm: Norm | None, out: Tensor, sca
         num_warps=min(max(padded // 512, 1), 16),
     )
     return out
+
+
+@triton.jit
+def _log_softmax(LOGITS, OUT, VOCAB: tl.constexpr, SPAN: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64) * VOCAB, tl.arange(0, SPAN)
+    tops, totals = tl.full((SPAN,), -3e38, tl.float32), tl.zeros((SPAN,), tl.float32)
+    for start in range(0, VOCAB, SPAN):
+        logits = tl.load(LOGITS + row + start + column, start + column < VOCAB, -float("inf"))
+        new_tops = tl.maximum(tops, logits)
+        tops, totals = new_tops, totals * tl.exp(tops - new_tops) + tl.exp(logits - new_tops)
+    top = tl.max(tops)
+    log_total = tl.log(tl.sum(totals * tl.exp(tops - top)))
+    for start in range(0, VOCAB, SPAN):
+        at, live = row + start + column, start + column < VOCAB
+        tl.store(OUT + at, tl.load(LOGITS + at, live) - top - log_total, live)
+
+
+def log_softmax(card: Card, logits: Tensor) -> Tensor:
+    """torch's sums a row in an order that depends on the row's address."""
+    out = torch.empty_like(logits)
+    card.launch(_log_softmax, (len(logits),), logits, out, VOCAB=logits.shape[1], SPAN=8 * SPAN, num_warps=16)
+    return out

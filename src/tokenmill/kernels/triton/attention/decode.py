@@ -2,6 +2,7 @@
 
 The query heads that share a key head are the rows of one tile, so that keys and values are read once. A context is
 cut into parts (see `work`); whichever part finishes last merges them all, always in the same order.
+A prefix that several sequences share is left out: its result is in the output already, and is folded in.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
-from tokenmill.kernels.triton.attention import heads
-from tokenmill.kernels.triton.attention.heads import cache_offset, head_factors, prepared_heads
-from tokenmill.kernels.triton.attention.softmax import LOG2_E, NO_SCORE, Tiling, accumulate, load_tile
-from tokenmill.kernels.triton.attention.work import decode_work, first_visible, load_item
+from tokenmill.kernels.triton.attention.cache import (
+    cache_arguments,
+    cache_offset,
+    load_tile,
+    padded_size,
+    store_heads,
+    to_meet_cache,
+)
+from tokenmill.kernels.triton.attention.heads import head_arguments, head_factors, prepared_heads, with_faults_in_key
+from tokenmill.kernels.triton.attention.softmax import LOG2_E, NO_SCORE, Tiling, accumulate, fold
+from tokenmill.kernels.triton.attention.work import decode_work, first_to_decode, is_last_to_arrive, load_item
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
 ROWS = 16  # the fewest that tl.dot takes
@@ -28,19 +36,22 @@ class Strategy(NamedTuple):
     preload: bool  # fetch the first tile while the kernel before is still running
 
 
-def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, sequences: int) -> Strategy:
-    padded = heads.padded_size(spec)
+def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KVCache, sequences: int) -> Strategy:
+    padded = padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
     if sequences * spec.num_kv_heads <= card.multiprocessors // 2:  # too few to fill the card: latency decides
         return Strategy(Tiling(ROWS, 64 if padded <= 128 else 32, 4, 3), 1, 64, preload=True)
+    if cache.is_fp8 and padded <= 128:  # widening takes time, so more warps must be waiting for memory
+        return Strategy(Tiling(ROWS, 64 if cache.block_size % 64 == 0 else 32, 2, 5), 6, 128, preload=False)
     return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 128, preload=False)
 
 
 @triton.jit
 def _decode(
     QKV, OUT, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, LOG_TOTALS, CONTEXT_LENGTHS, TABLE_STARTS, BLOCK_TABLE,
-    POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS, eps, scale,
+    SKIPPED, PREFIX_LOG_TOTALS, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
+    eps, scale, key_scale, value_scale, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -50,6 +61,8 @@ def _decode(
     item = tl.program_id(1)
     sequence, part, parts, span = load_item(WORK, item)
     if parts == 0:
+        if item == 0:  # nothing is decoding, but some program must wait
+            await_inputs(DEPENDENT)
         return
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
@@ -58,7 +71,7 @@ def _decode(
 
     # Earlier steps wrote the cached keys, so all of this may be read before the projection has finished.
     num_cached = tl.load(CONTEXT_LENGTHS + sequence) - 1
-    first = first_visible(num_cached, WINDOW)
+    first = first_to_decode(SKIPPED, sequence, True, num_cached, WINDOW)
     start = first // TILE * TILE + part * span
     end = tl.minimum(start + span, num_cached)
     blocks = BLOCK_TABLE + tl.load(TABLE_STARTS + sequence)
@@ -67,7 +80,7 @@ def _decode(
     k_straight, k_crossed, k_offset = head_factors(ROTARY, position, KEY_GAIN, KEY_BIAS, SIZE, PADDED, PAIRS)
     if PRELOAD:
         first_keys, first_values = load_tile(
-            KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, TILE, True
+            KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
         )
     await_inputs(DEPENDENT)
 
@@ -78,15 +91,23 @@ def _decode(
         QKV + head * SIZE, row < GROUP, q_straight, q_crossed, q_offset, eps, SIZE, PADDED, PAIRS, NORM
     )
     key = prepared_heads(new_key, True, k_straight, k_crossed, k_offset, eps, SIZE, PADDED, PAIRS, NORM)
+    key, value = with_faults_in_key(key, value)
 
     # The last part, which is the shortest, stores the new key and value, and begins its softmax with them.
     is_last = part == parts - 1
     at = cache_offset(slot // BLOCK, kv_head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
-    tl.store(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE))
-    tl.store(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE))
-    top = tl.where(is_last, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale, NO_SCORE)
+    key = store_heads(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE), key_scale, MANTISSA)
+    value = store_heads(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE), value_scale, MANTISSA)
+    queries, scale = to_meet_cache(queries, MANTISSA), scale * key_scale
+    top = tl.where(is_last, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
     total = tl.zeros((ROWS,), tl.float32) + is_last.to(tl.float32)
-    weighted = total[:, None] * value.to(tl.float32)
+    weighted = total[:, None] * value
+    OUT += sequence.to(tl.int64) * HEADS * SIZE
+    if SKIPPED is not None:
+        has_prefix = is_last & (first > 0)
+        prefix = tl.load(OUT + head * SIZE + channel, has_prefix & live, 0.0).to(tl.float32) / value_scale
+        prefix_top = tl.load(PREFIX_LOG_TOTALS + sequence * HEADS + head, has_prefix & (row < GROUP), NO_SCORE)
+        weighted, top, total = fold(weighted, top, total, prefix, prefix_top.reshape(ROWS), has_prefix.to(tl.float32))
 
     if PRELOAD:
         seen = start + tl.arange(0, TILE)[None, :]
@@ -95,22 +116,19 @@ def _decode(
         start += TILE
     for tile in range(start, end, TILE):
         keys, values = load_tile(
-            KEYS, VALUES, blocks, kv_head, tile, first, end, KV_HEADS, BLOCK, SIZE, PADDED, TILE, True
+            KEYS, VALUES, blocks, kv_head, tile, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
         )
         seen = tile + tl.arange(0, TILE)[None, :]
         visible = (seen >= first) & (seen < end)
         weighted, top, total = accumulate(weighted, top, total, queries, keys, values, visible, scale, True)
 
-    OUT += sequence.to(tl.int64) * HEADS * SIZE
+    weighted *= value_scale
     if parts == 1:
         tl.store(OUT + head * SIZE + channel, weighted / total[:, None], live)
     else:
         tl.store(PARTIALS + (item * HEADS + head) * SIZE + channel, weighted / total[:, None], live)
         tl.store(LOG_TOTALS + item * HEADS + head, (top + tl.log2(total))[:, None], row < GROUP)
-        tl.debug_barrier()  # every thread's stores come before the one thread's announcement
-        arrivals = ARRIVALS + (item - part) * tl.num_programs(0) + tl.program_id(0)
-        if tl.atomic_add(arrivals, 1, sem="acq_rel") == parts - 1:
-            tl.store(arrivals, 0)  # for the next layer
+        if is_last_to_arrive(ARRIVALS + (item - part) * tl.num_programs(0) + tl.program_id(0), parts):
             _merge(
                 OUT, PARTIALS, LOG_TOTALS, item - part, parts, kv_head, first_row,
                 HEADS, GROUP, SIZE, PADDED, MERGE_ROWS, MERGE_PARTS,
@@ -131,36 +149,37 @@ def _merge(
     total = tl.zeros((ROWS * PADDED,), tl.float32)
     weighted = tl.zeros((ROWS * PADDED,), tl.float32)
     for start in tl.range(0, parts, PARTS, num_stages=1):
-        part = start + tl.arange(0, PARTS)[:, None]
-        at, used = (first_item + part) * HEADS + head[None, :], (part < parts) & live[None, :]
-        # .cg reads past this multiprocessor's own cache, which other programs' stores do not reach.
-        log_totals = tl.load(LOG_TOTALS + at, used, -float("inf"), cache_modifier=".cg")
-        partials = tl.load(PARTIALS + at * SIZE + channel[None, :], used, 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(log_totals, 0))
-        weights, shrink = tl.exp2(log_totals - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(weights, 0)
-        weighted = weighted * shrink + tl.sum(weights * partials, 0)
-        top = new_top
+        for part in tl.static_range(PARTS):
+            at, used = (first_item + start + part) * HEADS + head, (start + part < parts) & live
+            # .cg reads past this multiprocessor's own cache, which other programs' stores do not reach.
+            log_total = tl.load(LOG_TOTALS + at, used, -float("inf"), cache_modifier=".cg")
+            partial = tl.load(PARTIALS + at * SIZE + channel, used, 0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, log_total)
+            weight, shrink = tl.exp2(log_total - new_top), tl.exp2(top - new_top)
+            weighted, top, total = weighted * shrink + weight * partial, new_top, total * shrink + weight
     tl.store(OUT + head * SIZE + channel, weighted / tl.where(live, total, 1.0), live)
 
 
-def attend_decoding(card: Card, qkv: Tensor, out: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> None:
-    strategy = choose_strategy(card, spec, qkv.dtype, len(batch.context_lengths))
+def attend_decoding(
+    card: Card,
+    qkv: Tensor,
+    out: Tensor,
+    spec: AttentionSpec,
+    cache: KVCache,
+    batch: Batch,
+    skipped: Tensor | None = None,
+    prefix_log_totals: Tensor | None = None,
+) -> None:
+    strategy = choose_strategy(card, spec, qkv.dtype, cache, len(batch.context_lengths))
     tiling, window = strategy.tiling, spec.window or 0
     programs_per_item = spec.num_kv_heads * triton.cdiv(spec.group, ROWS)
 
     key = ("decode", strategy, programs_per_item, window)
     is_listed = key in batch.memo
     if not is_listed:
-        batch.memo[key] = decode_work(
-            card,
-            batch,
-            tile=tiling.keys,
-            min_span=strategy.min_span,
-            spare_items=max(1, strategy.programs_per_multiprocessor * card.multiprocessors // programs_per_item),
-            window=window,
-            counters=programs_per_item,
-        )
+        spare_items = max(1, strategy.programs_per_multiprocessor * card.multiprocessors // programs_per_item)
+        how = {"TILE": tiling.keys, "WINDOW": window, "COUNTERS": programs_per_item}
+        batch.memo[key] = decode_work(card, batch, skipped, strategy.min_span, spare_items, **how)
     work, arrivals = batch.memo[key]
     merge_rows = min(triton.next_power_of_2(spec.group), ROWS)
     card.launch(
@@ -175,18 +194,19 @@ def attend_decoding(card: Card, qkv: Tensor, out: Tensor, spec: AttentionSpec, c
         CONTEXT_LENGTHS=batch.context_lengths,
         TABLE_STARTS=batch.table_starts,
         BLOCK_TABLE=batch.block_table,
+        SKIPPED=skipped,
+        PREFIX_LOG_TOTALS=prefix_log_totals,
         scale=spec.scale * LOG2_E,
         WINDOW=window,
         ROWS=ROWS,
         TILE=tiling.keys,
         MERGE_ROWS=merge_rows,
-        MERGE_PARTS=min(max(1024 * tiling.warps // (merge_rows * heads.padded_size(spec)), 1), 8),
+        MERGE_PARTS=min(max(2048 * tiling.warps // (merge_rows * padded_size(spec)), 1), 16),
         PRELOAD=strategy.preload,
         # The list is read before the wait, so its first reader is launched in the ordinary way, after it is whole.
-        # So is every launch beside prefill, where there may be no item to do the waiting.
-        DEPENDENT=card.has_dependent_launch and is_listed and not batch.has_prefill,
+        DEPENDENT=card.has_dependent_launch and is_listed,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **heads.shape_arguments(spec, cache),
-        **heads.head_arguments(spec, batch),
+        **cache_arguments(card, spec, cache),
+        **head_arguments(spec, batch),
     )

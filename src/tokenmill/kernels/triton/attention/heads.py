@@ -13,23 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
-from tokenmill.kernels.triton.card import Card
-
-
-def padded_size(spec: AttentionSpec) -> int:
-    return max(16, triton.next_power_of_2(spec.head_size))
-
-
-def shape_arguments(spec: AttentionSpec, cache: KVCache) -> dict[str, Any]:
-    return {
-        "KEYS": cache.keys,
-        "VALUES": cache.values,
-        "KV_HEADS": spec.num_kv_heads,
-        "GROUP": spec.group,
-        "SIZE": spec.head_size,
-        "PADDED": padded_size(spec),
-        "BLOCK": cache.block_size,
-    }
+from tokenmill.kernels.triton.attention.cache import cache_arguments, cache_offset, store_heads
+from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
 
 def head_arguments(spec: AttentionSpec, batch: Batch) -> dict[str, Any]:
@@ -101,21 +86,25 @@ def prepared_heads(
 
 
 @triton.jit
-def cache_offset(block, kv_head, offset, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr):
-    """Where a head's key or value begins, in a cache of [blocks, KV_HEADS, BLOCK, SIZE]."""
-    return ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset) * SIZE
+def with_faults_in_key(key, value):
+    """A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value."""
+    is_finite = tl.abs(value) < float("inf")
+    return tl.where(is_finite, key, float("nan")), tl.where(is_finite, value, 0.0)
 
 
 @triton.jit
-def _prepare_prefill(
-    QKV, QUERIES, KEYS, VALUES, NUM_DECODING, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS, eps,
+def _prepare_heads(
+    QKV, QUERIES, KEYS, VALUES, FIRST_TOKEN, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
+    eps, key_scale, value_scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr,
+    MANTISSA: tl.constexpr, PAIRS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One token, ROWS heads at a time."""
+    release_next(DEPENDENT)
+    await_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(SLOTS + token)
-    if (slot < 0) | (token < tl.load(NUM_DECODING)):
+    if (slot < 0) | (token < (0 if FIRST_TOKEN is None else tl.load(FIRST_TOKEN))):
         return
     HEADS: tl.constexpr = KV_HEADS * GROUP
     QKV += token * (HEADS + 2 * KV_HEADS) * SIZE
@@ -136,26 +125,32 @@ def _prepare_prefill(
         keys = QKV + (HEADS + head) * SIZE
         key = prepared_heads(keys, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
         value = tl.load(keys + KV_HEADS * SIZE + channel, live & (channel < SIZE))
-        # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
-        is_finite = tl.abs(value) < float("inf")
-        key, value = tl.where(is_finite, key, float("nan")), tl.where(is_finite, value, 0.0)
+        key, value = with_faults_in_key(key, value)
         at = cache_offset(slot // BLOCK, head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
-        tl.store(KEYS + at, key, live & (channel < SIZE))
-        tl.store(VALUES + at, value, live & (channel < SIZE))
+        store_heads(KEYS + at, key, live & (channel < SIZE), key_scale, MANTISSA)
+        store_heads(VALUES + at, value, live & (channel < SIZE), value_scale, MANTISSA)
 
 
-def prepare_prefill(
-    card: Card, qkv: Tensor, queries: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
+def prepare_heads(
+    card: Card,
+    qkv: Tensor,
+    queries: Tensor,
+    spec: AttentionSpec,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    first_token: Tensor | None,
 ) -> None:
-    """For the tokens that are not decoding: queries go to `queries`, and keys and values to the cache."""
+    """Queries go to `queries`, and keys and values to the cache."""
     card.launch(
-        _prepare_prefill,
+        _prepare_heads,
         (len(qkv),),
         QKV=qkv,
         QUERIES=queries,
-        NUM_DECODING=batch.num_decoding,
+        FIRST_TOKEN=first_token,
         ROWS=8,
+        DEPENDENT=card.has_dependent_launch,
         num_warps=2,
-        **shape_arguments(spec, cache),
+        **cache_arguments(card, spec, cache),
         **head_arguments(spec, batch),
     )

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tokenmill.kernels.triton.attention.heads import cache_offset
-
 LOG2_E = 1.4426950408889634
 NO_SCORE = tl.constexpr(-1e30)  # the first `top`: finite, so that a tile with no visible key changes nothing
 
@@ -23,38 +21,27 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def load_tile(
-    KEYS, VALUES, blocks, kv_head, tile_start, first, end,
-    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
-    MASKED: tl.constexpr,
-):  # fmt: skip
-    """Keys and values, [TILE, PADDED]. With MASKED they are zero outside first..end.
-
-    Masking the scores would not do: an unused slot may hold NaN, and zero times NaN is NaN.
-    """
-    position = tile_start + tl.arange(0, TILE)
-    channel = tl.arange(0, PADDED)[None, :]
-    wanted = (position >= first) & (position < end)
-    if BLOCK % TILE == 0:  # the whole tile lies in one block
-        block = tl.load(blocks + tile_start // BLOCK, tile_start < end, 0)
-        offset = tile_start % BLOCK + tl.arange(0, TILE)
-    else:
-        block = tl.load(blocks + position // BLOCK, position < end, 0)
-        offset = position % BLOCK
-    at = cache_offset(block, kv_head, offset, KV_HEADS, BLOCK, SIZE)[:, None] + channel
-    live = channel < SIZE
-    if MASKED:
-        live = live & wanted[:, None]
-    return tl.load(KEYS + at, live, 0.0), tl.load(VALUES + at, live, 0.0)
+def empty_state(ROWS: tl.constexpr, PADDED: tl.constexpr):
+    return tl.zeros((ROWS, PADDED), tl.float32), tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit
 def accumulate(weighted, top, total, queries, keys, values, visible, scale, MASKED: tl.constexpr):
-    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee")
     if MASKED:
         scores = tl.where(visible, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None], input_precision="ieee")
+    weighted *= shrink[:, None]
+    weighted = tl.dot(weights.to(queries.dtype), values.to(queries.dtype), weighted, input_precision="ieee")
     return weighted, new_top, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def fold(weighted, top, total, more_weighted, more_top, more_total):
+    """Two states as one. The multiply-adds are written out, so that it rounds alike wherever it is compiled."""
+    new_top = tl.maximum(top, more_top)
+    shrink, more_shrink = tl.exp2(top - new_top), tl.exp2(more_top - new_top)
+    weighted = tl.fma(weighted, tl.broadcast_to(shrink[:, None], weighted.shape), more_weighted * more_shrink[:, None])
+    return weighted, new_top, tl.fma(total, shrink, more_total * more_shrink)

@@ -1,10 +1,13 @@
 """Cuts a step's sequences into parts of bounded work, on the device, once for all like layers.
 
-An attention program is given one *item* of the list: (sequence, part, parts, span). The grid is an upper bound on
-their number, known from the padded sizes alone, and the items beyond the last have no parts.
+An attention program is given one *item* of a list: four integers, of which the first is its sequence and the third a
+number of parts. The grid is an upper bound on their number, known from the padded sizes alone, and the items beyond
+the last have no parts. The parts of a context are runs of keys. Whichever finishes last merges them, and each has
+counters by which it knows.
 """
 
-import torch
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,8 +15,26 @@ from torch import Tensor
 from tokenmill.kernels.operands import Batch
 from tokenmill.kernels.triton.card import Card
 
-ITEMS_AT_ONCE = 16
-SEQUENCES_AT_ONCE = 256
+ITEMS = tl.constexpr(16)  # that one program lists
+SEQUENCES = tl.constexpr(256)  # that it looks through at once
+MERGE_COST = tl.constexpr(40.0)  # of one part of a tile, in keys that could be attended to meanwhile
+FIRST_SPAN = tl.constexpr(512)
+_EIGHTH_SPAN = tl.constexpr((127 + 12) * 8 - 8)  # 8 * FIRST_SPAN, as a float32's exponent and first 3 bits, less 8
+
+
+class Work(NamedTuple):
+    items: Tensor
+    arrivals: Tensor  # zeros, which every launch leaves as it found them
+
+
+class Queries(NamedTuple):
+    """Runs of tokens that see the same blocks: the sequences of a batch, or the groups that share a prefix."""
+
+    starts: Tensor
+    context_lengths: Tensor
+    table_starts: Tensor
+    first: Tensor | None  # [1] the runs before this one are left out
+    members: Tensor | None = None  # for groups, the token in each place of a run. Their keys lie past its context.
 
 
 @triton.jit
@@ -27,6 +48,14 @@ def load_item(WORK, item):
 
 
 @triton.jit
+def is_last_to_arrive(arrivals, parts):
+    tl.debug_barrier()  # every thread's stores come before the one thread's announcement
+    is_last = tl.atomic_add(arrivals, 1, sem="acq_rel") == parts - 1
+    tl.store(arrivals, 0, is_last)
+    return is_last
+
+
+@triton.jit
 def first_visible(position, WINDOW: tl.constexpr):
     first = position * 0
     if WINDOW > 0:
@@ -35,101 +64,146 @@ def first_visible(position, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _sizes(
-    QUERY_STARTS, CONTEXT_LENGTHS, sequence, num_decoding, num_sequences,
-    DECODE: tl.constexpr, UNIT: tl.constexpr, WINDOW: tl.constexpr,
-):  # fmt: skip
-    """How much work each sequence has; zero if it belongs to the other kernel."""
-    if DECODE:  # cached keys, from the start of the first visible tile of UNIT
-        position = tl.load(CONTEXT_LENGTHS + sequence, sequence < num_decoding, 1) - 1
-        size = tl.where(
-            sequence < num_decoding, tl.maximum(position - first_visible(position, WINDOW) // UNIT * UNIT, 1), 0
-        )
-    else:  # rows of queries, UNIT for each token
-        live = (sequence >= num_decoding) & (sequence < num_sequences)
-        size = (tl.load(QUERY_STARTS + sequence + 1, live, 0) - tl.load(QUERY_STARTS + sequence, live, 0)) * UNIT
-    return size
+def first_to_decode(SKIPPED, sequence, live, position, WINDOW: tl.constexpr):
+    first = first_visible(position, WINDOW)
+    if SKIPPED is not None:
+        first = tl.load(SKIPPED + sequence, live, 0)
+    return first
 
 
-@triton.jit(do_not_specialize=["num_sequences", "min_span", "spare_items"])
-def _list_work(
-    WORK, ARRIVALS, QUERY_STARTS, CONTEXT_LENGTHS, NUM_DECODING, num_sequences, min_span, spare_items,
-    DECODE: tl.constexpr, UNIT: tl.constexpr, WINDOW: tl.constexpr, COUNTERS: tl.constexpr,
-    ITEMS: tl.constexpr, SEQUENCES: tl.constexpr,
+@triton.jit
+def span_of(position):
+    """*Spans* are parts at fixed positions: eight of FIRST_SPAN keys, then eight to each doubling of the position."""
+    as_float = position.to(tl.float32).to(tl.int32, bitcast=True)
+    return tl.where(position < 8 * FIRST_SPAN, position // FIRST_SPAN, (as_float >> 20) - _EIGHTH_SPAN)
+
+
+@triton.jit
+def span_start(span):
+    as_float = tl.cast((span + _EIGHTH_SPAN) << 20, tl.float32, bitcast=True)
+    return tl.where(span < 8, span * FIRST_SPAN, as_float.to(tl.int32))
+
+
+@triton.jit
+def _own(WORK, item, each, counts, items_before, third, fourth):
+    """Writes the items that belong to these sequences, each of which has `counts` of them."""
+    index = item[:, None] - (items_before + tl.cumsum(counts) - counts)[None, :]
+    owns = (index >= 0) & (index < counts[None, :])
+    found = (item >= items_before) & (item < items_before + tl.sum(counts))
+    tl.store(WORK + 4 * item, tl.sum(tl.where(owns, each[None, :], 0), 1), found)
+    tl.store(WORK + 4 * item + 1, tl.sum(tl.where(owns, index, 0), 1), found)
+    tl.store(WORK + 4 * item + 2, tl.sum(tl.where(owns, third[None, :], 0), 1), found)
+    tl.store(WORK + 4 * item + 3, tl.sum(tl.where(owns, fourth[None, :], 0), 1), found)
+    return items_before + tl.sum(counts)
+
+
+@triton.jit
+def _finish(WORK, ARRIVALS, item, num_items, COUNTERS: tl.constexpr):
+    tl.store(WORK + 4 * item + 2, 0, item >= num_items)
+    for counter in range(COUNTERS):
+        tl.store(ARRIVALS + item * COUNTERS + counter, 0)
+
+
+@triton.jit
+def _keys_to_decode(CONTEXT_LENGTHS, SKIPPED, each, num_decoding, TILE: tl.constexpr, WINDOW: tl.constexpr):
+    """Cached keys, from the start of the first tile that holds a wanted one."""
+    live = each < num_decoding
+    position = tl.load(CONTEXT_LENGTHS + each, live, 1) - 1
+    first = first_to_decode(SKIPPED, each, live, position, WINDOW)
+    return tl.where(live, tl.maximum(position - first // TILE * TILE, 1), 0)
+
+
+@triton.jit(do_not_specialize=["min_span", "spare_items"])
+def _list_decoding(
+    WORK, ARRIVALS, CONTEXT_LENGTHS, NUM_DECODING, SKIPPED, min_span, spare_items,
+    TILE: tl.constexpr, WINDOW: tl.constexpr, COUNTERS: tl.constexpr,
 ):  # fmt: skip
     item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
     num_decoding = tl.load(NUM_DECODING)
-    span = min_span
-    if DECODE:
-        total = 0
-        for start in range(0, num_decoding, SEQUENCES):
-            each = start + tl.arange(0, SEQUENCES)
-            total += tl.sum(
-                _sizes(QUERY_STARTS, CONTEXT_LENGTHS, each, num_decoding, num_sequences, DECODE, UNIT, WINDOW)
-            )
-        span = tl.maximum(span, tl.cdiv(tl.cdiv(total, spare_items), UNIT) * UNIT)
-        for counter in range(COUNTERS):
-            tl.store(ARRIVALS + item * COUNTERS + counter, 0)
-
-    sequence = tl.zeros((ITEMS,), tl.int32)
-    part = tl.zeros((ITEMS,), tl.int32)
-    parts = tl.zeros((ITEMS,), tl.int32)
-    items_before = 0
-    for start in range(0, num_sequences, SEQUENCES):
+    total, num_items = 0, 0
+    for start in range(0, num_decoding, SEQUENCES):
         each = start + tl.arange(0, SEQUENCES)
-        sizes = _sizes(QUERY_STARTS, CONTEXT_LENGTHS, each, num_decoding, num_sequences, DECODE, UNIT, WINDOW)
-        counts = tl.cdiv(sizes, span)
-        index = item[:, None] - (items_before + tl.cumsum(counts) - counts)[None, :]  # within each sequence
-        owns = (index >= 0) & (index < counts[None, :])
-        sequence += tl.sum(tl.where(owns, each[None, :], 0), 1)
-        part += tl.sum(tl.where(owns, index, 0), 1)
-        parts += tl.sum(tl.where(owns, counts[None, :], 0), 1)
-        items_before += tl.sum(counts)
-    tl.store(WORK + 4 * item, sequence)
-    tl.store(WORK + 4 * item + 1, part)
-    tl.store(WORK + 4 * item + 2, parts)
-    tl.store(WORK + 4 * item + 3, span)
+        total += tl.sum(_keys_to_decode(CONTEXT_LENGTHS, SKIPPED, each, num_decoding, TILE, WINDOW))
+    usual_span = tl.maximum(min_span, tl.cdiv(total, spare_items))
+    for start in range(0, num_decoding, SEQUENCES):
+        each = start + tl.arange(0, SEQUENCES)
+        keys = _keys_to_decode(CONTEXT_LENGTHS, SKIPPED, each, num_decoding, TILE, WINDOW)
+        wanted_parts = tl.maximum((keys + usual_span // 2) // usual_span, 1)
+        span = tl.maximum(tl.cdiv(keys, wanted_parts * TILE), 1) * TILE
+        parts = tl.cdiv(keys, span)
+        num_items = _own(WORK, item, each, parts, num_items, parts, span)
+    _finish(WORK, ARRIVALS, item, num_items, COUNTERS)
 
 
-def decode_work(
-    card: Card, batch: Batch, *, tile: int, min_span: int, spare_items: int, window: int, counters: int
-) -> tuple[Tensor, Tensor]:
-    """Parts are runs of cached keys, as short as they can be with `spare_items` more items than sequences.
-
-    Returns the list, and for each item `counters` zeros.
-    """
-    work = _empty_list(batch, spare_items)
-    arrivals = torch.empty(_whole_programs(len(work)), counters, dtype=torch.int32, device=work.device)
-    _fill(card, batch, work, arrivals, min_span, spare_items, DECODE=True, UNIT=tile, WINDOW=window, COUNTERS=counters)
-    return work, arrivals
-
-
-def prefill_work(card: Card, batch: Batch, *, rows: int, group: int) -> Tensor:
-    """Parts are `rows` rows of a sequence's [tokens * group] queries."""
-    work = _empty_list(batch, len(batch.token_ids) * group // rows)
-    _fill(card, batch, work, None, rows, 0, DECODE=False, UNIT=group, WINDOW=0, COUNTERS=0)
+def decode_work(card: Card, batch: Batch, skipped: Tensor | None, min_span: int, spare_items: int, **how: Any) -> Work:
+    """Items are (sequence, part, parts, keys in a part). Parts are as short as `spare_items` more items allow."""
+    # Rounding gives a sequence less than one part more than its share of spare_items.
+    work = _empty(batch.slots, len(batch.context_lengths) + spare_items, how["COUNTERS"])
+    inputs = (batch.context_lengths, batch.num_decoding, skipped, min_span, spare_items)
+    card.launch(_list_decoding, (len(work.arrivals) // ITEMS.value,), *work, *inputs, **how)
     return work
 
 
-def _whole_programs(items: int) -> int:
-    return int(triton.cdiv(items, ITEMS_AT_ONCE)) * ITEMS_AT_ONCE
+@triton.jit
+def _extent(
+    STARTS, CONTEXT_LENGTHS, each, first_run, num_runs,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, WINDOW: tl.constexpr, OWN_KEYS: tl.constexpr,
+):  # fmt: skip
+    """Each run's tiles of queries; its first visible key, the first of its own keys, and its end."""
+    live = (each >= first_run) & (each < num_runs)
+    tokens = tl.load(STARTS + each + 1, live, 0) - tl.load(STARTS + each, live, 0)
+    length = tl.load(CONTEXT_LENGTHS + each, live, 0)
+    num_cached = length - tokens if OWN_KEYS else length
+    return tl.cdiv(tokens * GROUP, ROWS), first_visible(num_cached, WINDOW), num_cached, length
 
 
-def _empty_list(batch: Batch, spare_items: int) -> Tensor:
-    # Each sequence has at most one part that is not full, and the full ones number at most spare_items.
-    items = len(batch.context_lengths) + spare_items
-    return batch.slots.new_empty(_whole_programs(items), 4)[:items]
+@triton.jit(do_not_specialize=["num_runs", "spare_items"])
+def _list_tiles(
+    WORK, ARRIVALS, STARTS, CONTEXT_LENGTHS, FIRST_RUN, num_runs, spare_items,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, WINDOW: tl.constexpr, OWN_KEYS: tl.constexpr, SPANS: tl.constexpr,
+    COUNTERS: tl.constexpr,
+):  # fmt: skip
+    item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
+    first_run = 0 if FIRST_RUN is None else tl.load(FIRST_RUN)
+    total, num_items, num_places = 0.0, 0, 0
+    for start in range(0, num_runs, SEQUENCES):
+        each = start + tl.arange(0, SEQUENCES)
+        tiles, first, _, end = _extent(
+            STARTS, CONTEXT_LENGTHS, each, first_run, num_runs, GROUP, ROWS, WINDOW, OWN_KEYS
+        )
+        total += tl.sum(tiles.to(tl.float32) * (end - first))
+    span = tl.maximum(total / spare_items, 1.0).to(tl.int32)
+    for start in range(0, num_runs, SEQUENCES):
+        each = start + tl.arange(0, SEQUENCES)
+        tiles, first, own, end = _extent(
+            STARTS, CONTEXT_LENGTHS, each, first_run, num_runs, GROUP, ROWS, WINDOW, OWN_KEYS
+        )
+        if SPANS:
+            parts = span_of(tl.maximum(end - 1, 0)) - span_of(first) + 1
+        else:
+            parts = tl.minimum((own - first) // span, tl.sqrt((own - first) / MERGE_COST).to(tl.int32))
+        places = tl.where(parts > 1, tiles * parts, 0)
+        places_after = num_places + tl.cumsum(places)
+        parts = tl.where((parts > 1) & (places_after <= spare_items), parts, 1)
+        num_items = _own(WORK, item, each, tiles * parts, num_items, parts, places_after - places)
+        num_places += tl.sum(places)
+    _finish(WORK, ARRIVALS, item, num_items, COUNTERS)
 
 
-def _fill(
-    card: Card, batch: Batch, work: Tensor, arrivals: Tensor | None, min_span: int, spare_items: int, **constants: int
-) -> None:
-    card.launch(
-        _list_work,
-        (triton.cdiv(len(work), ITEMS_AT_ONCE),),
-        *(work, arrivals, batch.query_starts, batch.context_lengths, batch.num_decoding),
-        *(len(batch.context_lengths), min_span, spare_items),
-        ITEMS=ITEMS_AT_ONCE,
-        SEQUENCES=SEQUENCES_AT_ONCE,
-        **constants,
-    )
+def tile_work(card: Card, queries: Queries, tokens: int, spare_items: int, **how: Any) -> Work:
+    """Items are (run, tile * parts + part, parts, the run's first place among the partial results).
+
+    A tile is ROWS rows of a run's [tokens * GROUP] queries. Where tiles are too few to fill the card, the keys of the
+    first runs are cut into parts too, until `spare_items` places are taken. With SPANS, the parts are the spans.
+    """
+    num_runs = len(queries.starts) - 1
+    work = _empty(queries.starts, num_runs + tokens * how["GROUP"] // how["ROWS"] + spare_items, how["COUNTERS"])
+    inputs = (queries.starts, queries.context_lengths, queries.first, num_runs, spare_items)
+    grid = (len(work.arrivals) // ITEMS.value,)
+    card.launch(_list_tiles, grid, *work, *inputs, OWN_KEYS=queries.members is None, SPANS=card.deterministic, **how)
+    return work
+
+
+def _empty(like: Tensor, items: int, counters: int) -> Work:
+    whole = -(-items // ITEMS.value) * ITEMS.value
+    return Work(like.new_empty(whole, 4)[:items], like.new_empty(whole, counters))

@@ -1,4 +1,4 @@
-"""The matmul that reads codes.
+"""The matmul for what cuBLAS cannot do: reading codes, and summing in an order that ignores the number of tokens.
 
 It computes the transposed product, weights @ x.T: tensor cores take their left operand from registers, which is where
 the decoded weights are. FP8 weights that allow it meet activations rounded to FP8, and need no decoding.
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
+from tokenmill.kernels.triton.codes import SLAB, STEP, operands, weights_at
 from tokenmill.kernels.triton.ending import Ending, end, store_ended
-from tokenmill.kernels.triton.quantised.codes import SLAB, STEP, operands, weights_at
 
+DENSE_STEP = tl.constexpr(64)  # inputs
 TOKEN_TILES_TOGETHER = tl.constexpr(16)  # programs that run together then share their rows of x and their weights
 
 
@@ -32,14 +33,16 @@ def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
     def programs(rows: int, tokens: int) -> int:
         return -(-matrix.outputs // rows) * -(-len(x) // tokens)
 
+    on_tensor_cores = card.multiplies_on_tensor_cores(x.dtype)
+    if matrix.encoding is None and on_tensor_cores and programs(128, 128) >= card.multiprocessors and len(x) > 64:
+        return Tiling(128, 128, 1, 4, 3)
     if x.dtype.itemsize > 1:
-        on_tensor_cores = card.multiplies_on_tensor_cores(x.dtype)
         rows, tokens, stages = (64, 16 if len(x) <= 16 else 64, 3) if on_tensor_cores else (32, 16, 1)
         has_room = 2 * programs(rows, tokens) <= card.multiprocessors and matrix.inputs >= 2048
-        return Tiling(rows, tokens, 4 if has_room else 1, 4, stages)
+        return Tiling(rows, tokens, 4 if has_room and not card.deterministic else 1, 4, stages)
 
     # FP8: the largest tile that still gives most multiprocessors a program. Scales by group double the sums.
-    most_parts = 2 if matrix.inputs >= 8192 else 1
+    most_parts = 2 if matrix.inputs >= 8192 and not card.deterministic else 1
     has_groups = matrix.encoding is not None and matrix.encoding.scales is not None
     tiling = Tiling(64, 32, 1, 4, 6)
     for rows, tokens, warps, stages in (64, 64, 4, 5), (128, 128, 8, 5), (128, 256, 8, 4):
@@ -94,13 +97,17 @@ def _matmul(
     else:
         rows = (row_tile * COLUMNS + index) % columns  # those past the end are never stored
     token = token_tile * TOKENS + tl.arange(0, TOKENS)
-    steps = tl.cdiv(inputs, STEP)
+    steps = tl.cdiv(inputs, DENSE_STEP if CODE is None else STEP)
     x_rows = X + (token % tokens).to(tl.int64)[None, :] * inputs
 
     await_inputs(DEPENDENT)
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * steps // parts, (part + 1) * steps // parts):
-        if TOKEN_SCALES is None:
+        if CODE is None:
+            at = tl.arange(0, DENSE_STEP) + step * DENSE_STEP
+            weights = _inputs_at(CODES + rows.to(tl.int64)[None, :] * inputs, at, inputs, WHOLE_STEPS).T
+            sums = tl.dot(weights, _inputs_at(x_rows, at, inputs, WHOLE_STEPS), sums, input_precision="ieee")
+        elif TOKEN_SCALES is None:
             for slab in tl.static_range(STEP // SLAB):
                 x = _inputs_at(x_rows, tl.arange(0, SLAB) + step * STEP + slab * SLAB, inputs, WHOLE_STEPS)
                 weights = weights_at(CODES, SCALES, ZEROS, rows, step, slab, steps, outputs, CODE, GROUP)
@@ -114,7 +121,8 @@ def _matmul(
             else:
                 sums += tl.dot(codes, x) * tl.load(SCALES + step * outputs + rows).to(tl.float32)[:, None]
 
-    sums *= tl.load(ROW_SCALES + rows)[:, None]
+    if ROW_SCALES is not None:
+        sums *= tl.load(ROW_SCALES + rows)[:, None]
     if TOKEN_SCALES is not None:
         sums *= tl.load(TOKEN_SCALES + token % tokens)[None, :]
     values = sums

@@ -55,18 +55,17 @@ def weights_at(
 
 
 def operands(matrix: Matrix) -> dict[str, Any]:
-    """The arguments by which a kernel knows a quantised matrix."""
+    """The arguments by which a kernel knows a matrix. One of plain floats has no CODE."""
     encoding = matrix.encoding
-    assert encoding is not None
     return {
         "CODES": matrix.data,
-        "SCALES": encoding.scales,
-        "ZEROS": encoding.zeros,
-        "ROW_SCALES": encoding.row_scales,
+        "SCALES": encoding and encoding.scales,
+        "ZEROS": encoding and encoding.zeros,
+        "ROW_SCALES": encoding and encoding.row_scales,
         "outputs": matrix.outputs,
         "inputs": matrix.inputs,
-        "CODE": encoding.code,
-        "GROUP": encoding.group_size,
+        "CODE": encoding and encoding.code,
+        "GROUP": encoding and encoding.group_size,
     }
 
 

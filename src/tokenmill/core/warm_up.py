@@ -1,0 +1,39 @@
+"""Takes a server's engine past each size at which a GPU changes kernels, so that no client waits for a compiler."""
+
+from tokenmill.core.adapters.store import BLANK
+from tokenmill.core.engine import Engine
+from tokenmill.plan import Job, Sampling
+from tokenmill.runner.speculative import DraftingRunner
+from tokenmill.scheduler.scheduler import Scheduler
+
+BATCH_SIZES = (256, 192, 128, 96, 64, 32, 16, 8, 4, 2, 1)
+LONG_PROMPT, NUM_SHARING = 4400, 12  # enough for a long prefill, and then for reading a prefix once
+
+
+def warm_up(engine: Engine, *, with_adapters: bool) -> None:
+    for adapter in (None, BLANK) if with_adapters else (None,):
+        for jobs in _batches(engine.max_model_len, adapter):
+            for job in jobs:
+                engine.add(job)
+            while engine.has_work:
+                engine.step()
+    engine.reset(keep_counts=False)
+
+    if isinstance(engine.runner, DraftingRunner):  # on its own, since the engine's jobs may have had no drafts
+        draft = engine.runner.draft
+        for jobs in _batches(draft.limits.max_model_len, None):
+            scheduler = Scheduler(draft.limits)
+            for job in jobs:
+                scheduler.add(job)
+            while plan := scheduler.plan():
+                scheduler.record(plan, draft.launch(plan).wait())
+
+
+def _batches(max_model_len: int, adapter: bytes | None) -> list[list[Job]]:
+    most = max(max_model_len - 1, 1)
+    lengths = [min(1 + sum(size > job_id for size in BATCH_SIZES), most) for job_id in range(BATCH_SIZES[0])]
+    prompt = [0] * max(min(LONG_PROMPT, most - 1), 1)
+    return [
+        [Job(job_id, [0], length, adapter=adapter) for job_id, length in enumerate(lengths)],
+        [Job(job_id, prompt, min(2, most), Sampling(logprobs=1), adapter=adapter) for job_id in range(NUM_SHARING)],
+    ]

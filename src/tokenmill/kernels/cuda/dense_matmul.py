@@ -1,0 +1,82 @@
+"""Chooses, compiles and launches the versions of dense_matmul.cu."""
+
+import ctypes
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.cuda import nvrtc
+from tokenmill.kernels.cuda.hopper import BOX_COLUMNS, tensor_map, wgmma_source
+from tokenmill.kernels.cuda.sources import Finish, compile_kernel, read
+from tokenmill.kernels.operands import Matrix
+from tokenmill.kernels.triton.card import Card
+from tokenmill.kernels.triton.ending import Ending
+
+MAX_TOKENS = 256
+ROWS = 128  # of the weight, to a block
+ARGUMENT_TYPES = (None, None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int] * 3)
+TOKEN_TILES_TOGETHER = 8
+
+
+class Tiling(NamedTuple):
+    """In capitals, these fields are macros of the source."""
+
+    tokens: int
+    parts: int
+    stages: int
+    burst: int = 1
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * (ROWS + self.tokens) * BOX_COLUMNS * 2
+        return max(ring, self.tokens * (ROWS + 4) * 4) + 16 * self.stages
+
+
+def suits(card: Card, x: Tensor, matrix: Matrix, ending: Ending) -> bool:
+    """cuBLAS is as fast where it needs no second kernel for the activation."""
+    fits = card.capability == 90 and matrix.encoding is None and matrix.inputs % 8 == 0
+    gains = len(x) <= MAX_TOKENS and ending.activation is not None
+    return fits and matrix.outputs % (4 + 4 * matrix.gated) == 0 and (gains or card.deterministic)
+
+
+def choose_tiling(card: Card, tokens: int, outputs: int, inputs: int) -> Tiling:
+    row_tiles = -(-outputs // ROWS)
+    parts = 2 if 2 * row_tiles <= card.multiprocessors and inputs >= 2048 else 1  # whatever the number of tokens
+    tokens_each = tokens / max(card.multiprocessors // (row_tiles * parts), 1)
+    width = next((size for size in (32, 64, 96, 128, 192) if tokens_each <= size), 256)
+    stages = min((card.shared_bytes - 1024) // ((ROWS + width) * BOX_COLUMNS * 2), 8)
+    return Tiling(width, parts, min(stages, 4) if inputs < 2048 else stages)
+
+
+def compile_version(card: Card, finish: Finish, tiling: Tiling, capability: int) -> bytes:
+    source = read("hopper.cuh") + wgmma_source(tiling.tokens) + read("dense_matmul.cu")
+    return compile_kernel(source, card, finish._asdict() | tiling._asdict(), capability)
+
+
+@cache
+def _load(card: Card, device: torch.device, finish: Finish, tiling: Tiling) -> nvrtc.Kernel:
+    return nvrtc.Kernel(
+        compile_version(card, finish, tiling, nvrtc.capability_of(device)),
+        "matmul",
+        ARGUMENT_TYPES,
+        threads=288,
+        shared_bytes=tiling.shared_bytes,
+        dependent=card.has_dependent_launch,
+        cluster=tiling.parts,
+    )
+
+
+def multiply(card: Card, x: Tensor, matrix: Matrix, ending: Ending) -> Tensor:
+    y, tiling = ending.output(x, matrix), choose_tiling(card, len(x), matrix.outputs, matrix.inputs)
+    token_tiles, row_tiles = -(-len(x) // tiling.tokens), -(-matrix.outputs // ROWS)
+    together = min(token_tiles, TOKEN_TILES_TOGETHER)
+    _load(card, x.device, Finish.of(x, matrix, ending), tiling).launch(
+        (together * tiling.parts, row_tiles, -(-token_tiles // together)),
+        tensor_map(x, tiling.tokens),
+        tensor_map(matrix.data, ROWS // 2),
+        0 if matrix.bias is None else matrix.bias.data_ptr(),
+        *(y.data_ptr(), *y.shape, matrix.inputs),
+    )
+    return y

@@ -1,1 +1,0 @@
-"""Matmuls with quantised weights, in the layout of reference/quantised.py."""
