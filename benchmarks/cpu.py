@@ -96,9 +96,11 @@ def start_engines(args, stack, model):
     options = MODELS[model]
     engines = {"tokenmill": stack.enter_context(Worker("tokenmill", options))}
     if args.peers:
+        # vLLM warms up on its largest step, which takes the 1B model minutes. A short request never fills a step.
+        budget = {} if model == "smol" or "1b-long" in args.rows else {"max_num_batched_tokens": 512}
         for mode in ("compiled", "eager") if args.every_setting else ("compiled",):
-            eager = {"enforce_eager": mode == "eager"}
-            engines[f"vllm {mode}"] = stack.enter_context(start_vllm(args.peers, options | eager))
+            settings = options | budget | {"enforce_eager": mode == "eager"}
+            engines[f"vllm {mode}"] = stack.enter_context(start_vllm(args.peers, settings))
     for worker in engines.values():
         worker.seconds(workloads.warm_up(BATCH[:4]))
     if args.peers:
