@@ -9,6 +9,7 @@
 // dense_matmul.py defines:
 //   TOKENS   to a block, which has 64 weight rows for each warpgroup
 //   STAGES   slabs of 64 inputs that the ring holds
+//   BURST    slabs that are fetched together, for longer runs of each row
 //   BF16, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
 //   ACTIVATION, PARTS, and the function wgmma
 // The inputs are a multiple of 8, and the columns of y of 4.

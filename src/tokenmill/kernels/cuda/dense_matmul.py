@@ -14,7 +14,6 @@ from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending
 
-MAX_TOKENS = 256
 ROWS = 128  # of the weight, to a block
 ARGUMENT_TYPES = (None, None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int] * 3)
 TOKEN_TILES_TOGETHER = 8
@@ -26,7 +25,7 @@ class Tiling(NamedTuple):
     tokens: int
     parts: int
     stages: int
-    burst: int = 1
+    burst: int
 
     @property
     def shared_bytes(self) -> int:
@@ -35,19 +34,27 @@ class Tiling(NamedTuple):
 
 
 def suits(card: Card, x: Tensor, matrix: Matrix, ending: Ending) -> bool:
-    """cuBLAS is as fast where it needs no second kernel for the activation."""
-    fits = card.capability == 90 and matrix.encoding is None and matrix.inputs % 8 == 0
-    gains = len(x) <= MAX_TOKENS and ending.activation is not None
-    return fits and matrix.outputs % (4 + 4 * matrix.gated) == 0 and (gains or card.deterministic)
+    if card.capability != 90 or matrix.encoding or matrix.inputs % 8 or matrix.outputs % (4 + 4 * matrix.gated):
+        return False
+    return card.deterministic or len(x) <= _most_tokens_to_beat_cublas(matrix, ending)
+
+
+def _most_tokens_to_beat_cublas(matrix: Matrix, ending: Ending) -> int:
+    if ending.activation is not None or matrix.inputs >= 8192:  # for either, cuBLAS needs a second kernel
+        return 256
+    if matrix.inputs < 4096:
+        return 0
+    return 64 if ending.wide else 128
 
 
 def choose_tiling(card: Card, tokens: int, outputs: int, inputs: int) -> Tiling:
     row_tiles = -(-outputs // ROWS)
-    parts = 2 if 2 * row_tiles <= card.multiprocessors and inputs >= 2048 else 1  # whatever the number of tokens
+    # Whatever the number of tokens. Clusters of four would leave too many multiprocessors without a block.
+    parts = max(min(card.multiprocessors // row_tiles, inputs // 1024, 3), 1)
     tokens_each = tokens / max(card.multiprocessors // (row_tiles * parts), 1)
     width = next((size for size in (32, 64, 96, 128, 192) if tokens_each <= size), 256)
-    stages = min((card.shared_bytes - 1024) // ((ROWS + width) * BOX_COLUMNS * 2), 8)
-    return Tiling(width, parts, min(stages, 4) if inputs < 2048 else stages)
+    stages = min((card.shared_bytes - 1024) // ((ROWS + width) * BOX_COLUMNS * 2), 8 if inputs >= 2048 else 4)
+    return Tiling(width, parts, stages, burst=2 if stages == 8 else 1)
 
 
 def compile_version(card: Card, finish: Finish, tiling: Tiling, capability: int) -> bytes:

@@ -116,3 +116,19 @@ def load_tile(
     if MASKED:
         live = live & wanted[:, None]
     return _widened(tl.load(KEYS + at, live, 0.0), MANTISSA), _widened(tl.load(VALUES + at, live, 0.0), MANTISSA)
+
+
+@triton.jit
+def prefetch(
+    KEYS, VALUES, blocks, kv_head, start, end,
+    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr,
+):  # fmt: skip
+    """Starts bringing up to COUNT keys and values into L2."""
+    LINE: tl.constexpr = min(1024 // KEYS.dtype.element_ty.primitive_bitwidth, PADDED)
+    if start < end:
+        line = tl.arange(0, COUNT * PADDED // LINE) * LINE
+        position = tl.minimum(start + line // PADDED, end - 1)
+        at = cache_offset(tl.load(blocks + position // BLOCK), kv_head, position % BLOCK, KV_HEADS, BLOCK, SIZE)
+        at += tl.minimum(line % PADDED, SIZE - 1)
+        BOTH: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; // $0"
+        tl.inline_asm_elementwise(BOTH, "=r,l,l", [KEYS + at, VALUES + at], tl.int32, False, 1)

@@ -18,6 +18,7 @@ from tokenmill.kernels.triton.attention.cache import (
     cache_offset,
     load_tile,
     padded_size,
+    prefetch,
     store_heads,
     to_meet_cache,
 )
@@ -34,17 +35,19 @@ class Strategy(NamedTuple):
     programs_per_multiprocessor: int  # to aim for, by cutting contexts into parts
     min_span: int  # of a part, in keys; a multiple of the tile
     preload: bool  # fetch the first tile while the kernel before is still running
+    ahead: int = 64  # further keys to bring into L2 meanwhile
 
 
 def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KVCache, sequences: int) -> Strategy:
     padded = padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
-    if sequences * spec.num_kv_heads <= card.multiprocessors // 2:  # too few to fill the card: latency decides
-        return Strategy(Tiling(ROWS, 64 if padded <= 128 else 32, 4, 3), 1, 64, preload=True)
-    if cache.is_fp8 and padded <= 128:  # widening takes time, so more warps must be waiting for memory
-        return Strategy(Tiling(ROWS, 64 if cache.block_size % 64 == 0 else 32, 2, 5), 6, 128, preload=False)
-    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 128, preload=False)
+    wide_tile = 64 if padded <= 128 else 32
+    if cache.is_fp8:  # widening takes time, so more programs must be waiting for memory
+        return Strategy(Tiling(ROWS, wide_tile, 4, 5), 3, 128, preload=False)
+    if sequences * spec.num_kv_heads <= card.multiprocessors:  # too few to fill the card: latency decides
+        return Strategy(Tiling(ROWS, wide_tile, 4, 5), 1, 64, preload=True)
+    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 768, preload=False)
 
 
 @triton.jit
@@ -54,7 +57,8 @@ def _decode(
     eps, scale, key_scale, value_scale, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, AHEAD: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One part of one sequence, for up to ROWS query heads of one key head."""
     release_next(DEPENDENT)
@@ -82,6 +86,8 @@ def _decode(
         first_keys, first_values = load_tile(
             KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
         )
+    if DEPENDENT and AHEAD:
+        prefetch(KEYS, VALUES, blocks, kv_head, start + PRELOAD * TILE, end, KV_HEADS, BLOCK, SIZE, PADDED, AHEAD)
     await_inputs(DEPENDENT)
 
     QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE  # a decoding sequence's index is its token's
@@ -203,6 +209,7 @@ def attend_decoding(
         MERGE_ROWS=merge_rows,
         MERGE_PARTS=min(max(2048 * tiling.warps // (merge_rows * padded_size(spec)), 1), 16),
         PRELOAD=strategy.preload,
+        AHEAD=strategy.ahead,
         # The list is read before the wait, so its first reader is launched in the ordinary way, after it is whole.
         DEPENDENT=card.has_dependent_launch and is_listed,
         num_warps=tiling.warps,
