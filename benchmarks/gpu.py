@@ -21,10 +21,11 @@ ENGINES = ("tokenmill", "vllm")
 SHORT_RUNS = 3
 
 
-def engine_options(row):
-    """Rows with the same options share a process."""
+def launch_settings(row, engine):
+    """Options and environment. Rows with the same share a process."""
     reads_files = isinstance(row.workload, Start) and row.workload.reads_files
-    return row.variant.options | ({"load_format": "auto"} if reads_files else {})
+    options = row.variant.options | ({"load_format": "auto"} if reads_files else {})
+    return options, (engine == "vllm" and row.vllm_environment) or {}
 
 
 class Series:
@@ -40,11 +41,11 @@ class Series:
         if self._pending[0].workload is COLD_START:
             self._launcher.empty_caches()
         while self._pending:
-            options = engine_options(self._pending[0])
-            rows = [row for row in self._pending if engine_options(row) == options]
+            settings = launch_settings(self._pending[0], self._engine)
+            rows = [row for row in self._pending if launch_settings(row, self._engine) == settings]
             at_stake = rows
             try:
-                with self._launcher.started(options) as worker:
+                with self._launcher.started(*settings) as worker:
                     self._record_start(rows, worker)
                     for row in (row for row in rows if not isinstance(row.workload, Start)):
                         at_stake = [row]

@@ -65,11 +65,11 @@ class Launcher:
         self._caches.mkdir(parents=True)
 
     @contextmanager
-    def started(self, options):
+    def started(self, options, environment):
         options = OPTIONS | {"model": str(self._folder), "max_model_len": self._model.max_model_len} | options
         if options["load_format"] != "dummy" and not (self._folder / random_weights.INDEX).exists():
             random_weights.write(self._folder)
-        environment = {"HF_HUB_OFFLINE": "1"} | (self._model.vllm_environment if self._engine == "vllm" else {})
+        environment = {"HF_HUB_OFFLINE": "1"} | environment
         if self._caches.exists():
             environment |= {name: str(self._caches / name.lower()) for name in CACHES}
         with (

@@ -17,7 +17,6 @@ class Model:
     title: str
     max_model_len: int  # one for all its rows, since vLLM compiles again for each
     weight_bytes: float = 2
-    vllm_environment: dict = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +155,7 @@ class Start(Workload):
 
 
 LLAMA = Model("llama3-8b", "Llama-3-8B", 8192)
-QWEN = Model("qwen3-0.6b", "Qwen3-0.6B", 40960, vllm_environment={"VLLM_USE_V2_MODEL_RUNNER": "0"})
+QWEN = Model("qwen3-0.6b", "Qwen3-0.6B", 40960)
 LLAMA_INT4 = Model("llama3-8b-int4", "Llama-3-8B, 4-bit", 8192, weight_bytes=1 / 2 + 2 / 128)
 LLAMA_FP8 = Model("llama3-8b-fp8", "Llama-3-8B, FP8", 8192, weight_bytes=1)
 
@@ -199,6 +198,7 @@ class Row(NamedTuple):
     model: Model
     workload: Workload
     variant: Variant = DEFAULT
+    vllm_environment: dict | None = None  # where a setting other than its default is the faster
 
     @property
     def has_peer(self):
@@ -209,7 +209,7 @@ ON_REQUEST = "more-quantised"
 # In the order in which they run, for each model and engine.
 ROWS = [
     *(Row("cold-start", model, COLD_START) for model in (LLAMA, QWEN)),
-    *(Row("decode", model, DECODE) for model in (LLAMA, QWEN, LLAMA_INT4)),
+    *(Row("decode", model, DECODE) for model in (LLAMA, LLAMA_INT4)),
     *(Row("throughput", model, MANY) for model in (LLAMA, QWEN)),
     *(Row("at-once", LLAMA, workload) for workload in AT_ONCE),
     Row("long-prompt", LLAMA, LONG_PROMPT),
@@ -220,6 +220,7 @@ ROWS = [
     *(Row(ON_REQUEST, LLAMA_FP8, workload) for workload in (DECODE, MANY)),
     *(Row("top-p", model, workload, TOP_P) for model, workload in [(LLAMA, DECODE), (QWEN, DECODE), (QWEN, MANY)]),
     *(Row("warm-start", model, WARM_START) for model in (LLAMA, QWEN)),
+    Row("decode", QWEN, DECODE, vllm_environment={"VLLM_USE_V2_MODEL_RUNNER": "0"}),
     Row("files-start", LLAMA, FILES_START),
     *(Row("fp8-cache", QWEN, workload, FP8_CACHE) for workload in (CAPACITY, CONVERSATIONS)),
     *(Row("deterministic", model, workload, DETERMINISTIC) for model in (LLAMA, QWEN) for workload in (DECODE, MANY)),
