@@ -47,7 +47,7 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
         return Strategy(Tiling(ROWS, wide_tile, 4, 5), 3, 128, preload=False)
     if sequences * spec.num_kv_heads <= card.multiprocessors:  # too few to fill the card: latency decides
         return Strategy(Tiling(ROWS, wide_tile, 4, 5), 1, 64, preload=True)
-    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 768, preload=False)
+    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 384, preload=False)
 
 
 @triton.jit
