@@ -73,7 +73,7 @@ def items(name: str, value: object, of: str) -> list[Any]:
 
 def token_ids(name: str, value: object, vocab_size: int = INT32_MAX) -> list[int]:
     ids = items(name, value, of="token ids")
-    if set(map(type, ids)) - {int}:  # long prompts are common, so plain integers skip the check of each
+    if list(map(type, ids)).count(int) < len(ids):  # long prompts are common, so plain integers skip the check of each
         if strays := [each for each in ids if isinstance(each, bool) or not isinstance(each, numbers.Integral)]:
             raise refusal(name, "made of integer token ids", strays[0])
         ids = [int(each) for each in ids]

@@ -10,11 +10,12 @@ from tokenmill.plan import Limits, Speculation, StepCosts
 # Up to `cheap_tokens` a step mostly waits for the weights to be read. Beyond, it waits for the arithmetic.
 CPU_COSTS = StepCosts(cheap_tokens=6, cheap_token=0.07, dear_token=0.2)
 GPU_COSTS = StepCosts(cheap_tokens=128, cheap_token=0.002, dear_token=0.005)
-# A GPU's delays, as the bytes that it could have read meanwhile.
+# A GPU's delays, as the bytes that it could have read meanwhile. They are fitted to an H100.
 LAYER_BYTES = 75e6  # between the kernels of a layer
-PLANNING_BYTES = 1.2e9  # while the host plans, which it cannot do ahead of a step with drafts
+LAYER_VERIFYING_BYTES = 30e6  # for attending to several tokens at once
+PLANNING_BYTES = 1.3e9  # while the host plans, which it cannot do ahead of a step with drafts
 # However badly the models and the device suit speculation, drafts that are always accepted are to be made.
-MAX_VERIFYING, MAX_DRAFT_STEP = 0.25, 0.5
+MAX_FIRST_DRAFT, MAX_DRAFT_STEP = 0.75, 0.5
 
 
 def plan_speculation(
@@ -39,6 +40,7 @@ def _step_costs(config: EngineConfig, on_gpu: bool, dtype: torch.dtype) -> StepC
         return weight_bytes(model, dtype) + (model.num_layers * LAYER_BYTES if on_gpu else 0)
 
     step = step_bytes(config.model)
-    verifying = min(PLANNING_BYTES / step, MAX_VERIFYING) if on_gpu else 0.01
     draft_step = min(step_bytes(config.draft.model) / step, MAX_DRAFT_STEP) if config.draft else 0.0
+    delay = (PLANNING_BYTES + config.model.num_layers * LAYER_VERIFYING_BYTES) / step if on_gpu else 0.01
+    verifying = min(delay, MAX_FIRST_DRAFT - draft_step)
     return (GPU_COSTS if on_gpu else CPU_COSTS)._replace(verifying=verifying, draft_step=draft_step)

@@ -15,7 +15,7 @@ class Request:
     def __init__(self, job: Job, arrival: int) -> None:
         self.job = job
         self.rank = (job.priority, arrival)  # the lowest is served first and preempted last
-        self.token_ids = array("i", job.prompt_token_ids)  # the known ones
+        self.token_ids = array("i", array("I", job.prompt_token_ids).tobytes())  # the known ones; "I" converts faster
         self.num_pending = 0
         self.num_computed = 0
         self.blocks = array("i")

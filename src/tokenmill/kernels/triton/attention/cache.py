@@ -13,6 +13,8 @@ import triton.language as tl
 from tokenmill.kernels.operands import AttentionSpec, KVCache
 from tokenmill.kernels.triton.card import Card
 
+PREFETCHED_AT_ONCE = tl.constexpr(64)  # keys
+
 
 def mantissa_of(cache: KVCache) -> int:
     return {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}.get(cache.keys.dtype, 0)
@@ -121,13 +123,13 @@ def load_tile(
 @triton.jit
 def prefetch(
     KEYS, VALUES, blocks, kv_head, start, end,
-    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr,
+    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    """Starts bringing up to COUNT keys and values into L2."""
+    """Starts bringing the keys and values start..end into L2."""
     LINE: tl.constexpr = min(1024 // KEYS.dtype.element_ty.primitive_bitwidth, PADDED)
-    if start < end:
-        line = tl.arange(0, COUNT * PADDED // LINE) * LINE
-        position = tl.minimum(start + line // PADDED, end - 1)
+    line = tl.arange(0, PREFETCHED_AT_ONCE * PADDED // LINE) * LINE
+    for first in tl.range(start, end, PREFETCHED_AT_ONCE, num_stages=1):
+        position = tl.minimum(first + line // PADDED, end - 1)
         at = cache_offset(tl.load(blocks + position // BLOCK), kv_head, position % BLOCK, KV_HEADS, BLOCK, SIZE)
         at += tl.minimum(line % PADDED, SIZE - 1)
         BOTH: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; // $0"

@@ -54,11 +54,10 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
 def _decode(
     QKV, OUT, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, LOG_TOTALS, CONTEXT_LENGTHS, TABLE_STARTS, BLOCK_TABLE,
     SKIPPED, PREFIX_LOG_TOTALS, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
-    eps, scale, key_scale, value_scale, MANTISSA: tl.constexpr,
+    eps, scale, key_scale, value_scale, ahead, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, AHEAD: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One part of one sequence, for up to ROWS query heads of one key head."""
     release_next(DEPENDENT)
@@ -86,8 +85,9 @@ def _decode(
         first_keys, first_values = load_tile(
             KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
         )
-    if DEPENDENT and AHEAD:
-        prefetch(KEYS, VALUES, blocks, kv_head, start + PRELOAD * TILE, end, KV_HEADS, BLOCK, SIZE, PADDED, AHEAD)
+    if DEPENDENT:
+        unread = start + PRELOAD * TILE
+        prefetch(KEYS, VALUES, blocks, kv_head, unread, tl.minimum(unread + ahead, end), KV_HEADS, BLOCK, SIZE, PADDED)
     await_inputs(DEPENDENT)
 
     QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE  # a decoding sequence's index is its token's
@@ -209,7 +209,7 @@ def attend_decoding(
         MERGE_ROWS=merge_rows,
         MERGE_PARTS=min(max(2048 * tiling.warps // (merge_rows * padded_size(spec)), 1), 16),
         PRELOAD=strategy.preload,
-        AHEAD=strategy.ahead,
+        ahead=strategy.ahead,
         # The list is read before the wait, so its first reader is launched in the ordinary way, after it is whole.
         DEPENDENT=card.has_dependent_launch and is_listed,
         num_warps=tiling.warps,
