@@ -33,6 +33,8 @@ def launch_with(tmp_path):
         ("hf-overrides: {a: 1e6}\nhf-overrides.b.c: 2", "--hf-overrides.a 1e6 --hf-overrides.b.c 2"),
         ("""hf-overrides: '{"a": 1}'\nallowed-origins: ['*']""", "--hf-overrides.a 1 --allowed-origins *"),
         ("speculative-config: {method: ngram, prompt_lookup_max: 4}", "-sc.method ngram -sc.prompt_lookup_max 4"),
+        ("speculative-model: [ngram]", "--speculative-model [ngram]"),
+        ("speculative-config: ''\nspec-tokens: null", "-sc null --spec-tokens null --speculative-model="),
         ("<<: {port: 1, seed: 2}\nport: &n 3\nmax-num-seqs: *n", "--seed 2 --port 3 --max-num-seqs 3"),
     ],
 )

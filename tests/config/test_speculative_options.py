@@ -7,6 +7,7 @@ from tokenmill import link
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.speculative_options import SpeculativeArgs, speculative_args
+from tokenmill.errors import ModelError
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 VLLM_KEYS = """enforce_eager num_speculative_tokens model method draft_tensor_parallel_size tensor_parallel_size
@@ -33,6 +34,7 @@ def test_every_key_of_vllm_has_an_answer():
         {"speculative_config": NGRAM | {"prompt_lookup_max": 4, "draft_tensor_parallel_size": 1}},
         {"speculative_config": '{"model": "ngram", "num-speculative-tokens": 3, "prompt_lookup_min": 4}'},
         {"speculative_model": "[ngram]", "num_speculative_tokens": 3, "ngram_prompt_lookup_max": 4},
+        {"speculative_config": {"model": ["ngram"], "num_speculative_tokens": 3, "prompt_lookup_min": 4}},
         {"spec_method": "ngram_gpu", "spec_tokens": 3, "speculative_config": {"prompt_lookup_max": 4}},
     ],
 )
@@ -79,6 +81,19 @@ def test_batch_sizes_lower_the_number_of_drafts():
 def test_a_bad_key_is_refused_by_name(keys, message):
     with refused(f"^speculative_config: .*{message}"):
         settings(speculative_config=NGRAM | keys)
+
+
+def test_half_of_the_older_arguments_is_answered_in_their_names():
+    with refused("^num_speculative_tokens is set, but .* set speculative_model"):
+        settings(num_speculative_tokens=3)
+    with refused("num_speculative_tokens is missing or 0"):
+        settings(speculative_model="[ngram]", num_speculative_tokens=0)
+
+
+def test_an_error_says_that_it_is_about_the_draft_model(tmp_path):
+    target, draft = write_model(tmp_path / "target"), write_model(tmp_path / "draft", model_type="medusa")
+    with pytest.raises(ModelError, match=r"^The draft model .* 'medusa'"):
+        resolve(EngineArgs(target, spec_model=draft, spec_tokens=2))
 
 
 def test_two_values_for_one_key_are_refused():

@@ -150,7 +150,7 @@ def _as_written(option: Option, node: yaml.Node, value: Any) -> Any:
         ]
     if value is None or not isinstance(node, yaml.ScalarNode) or (kind.form == "optional" and isinstance(value, bool)):
         return value
-    if node.value == "None" and kind.form == "value":
+    if node.value in kind.unset and kind.form == "value":
         return None
     with contextlib.suppress(ValueError, RecursionError):
         return kind.parse(node.value)

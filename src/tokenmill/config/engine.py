@@ -47,6 +47,8 @@ def resolve(args: EngineArgs) -> EngineConfig:
         draft = _resolve_model(draft_model.arguments(speculation, args))
     except ValidationError as error:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
+    except ModelError as error:
+        raise ModelError(f"The draft model of speculative_config cannot be used. {error}") from None
     draft_model.check(draft, config)
     return replace(config, draft=draft)
 

@@ -84,7 +84,7 @@ def engine_args_from(namespace: argparse.Namespace) -> EngineArgs:
 def _reader(kind: kinds.Kind) -> Callable[[str], Any]:
     def read(text: str) -> Any:
         try:
-            return None if text == "None" else kind.normalise(kind.parse(text))
+            return None if text in kind.unset else kind.normalise(kind.parse(text))
         except (TypeError, ValueError, RecursionError):
             in_json = ", in JSON" if kind.parse is json.loads else ""
             raise argparse.ArgumentTypeError(f"must be {kind.description}{in_json}, not {text[:200]!r}") from None

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ class Kind:
     normalise: Callable[[Any], Any]  # raises ValueError or TypeError for a value of another kind
     parse: Callable[[str], Any] = str  # a flag's text, into what `normalise` takes
     form: Form = "value"
+    unset: tuple[str, ...] = ("None",)  # a flag's texts that stand for the default
 
 
 def _require(condition: object) -> None:
@@ -43,6 +44,11 @@ def choice(*names: str, **aliases: str) -> Kind:
         return spellings[spelling]
 
     return Kind(f"one of {', '.join(spellings)}", normalise)
+
+
+def nullable(kind: Kind) -> Kind:
+    """Its flag also takes what a template writes for an unset value."""
+    return replace(kind, unset=(*kind.unset, "", "null"))
 
 
 def _size(value: Any) -> int:
@@ -121,6 +127,9 @@ FRACTION = Kind("a number above 0 and at most 1", _fraction, float)
 SIZE = Kind("a positive integer (8k is 8000, 8K is 8192)", _size)
 LENGTH = Kind("auto or a positive integer (32k is 32000, 32K is 32768)", _length)
 TEXT = Kind("a non-empty string", _text)
+DRAFTER = Kind(  # to YAML, vLLM's [ngram] without quotes is a list
+    TEXT.description, lambda value: "[ngram]" if value == ["ngram"] else _text(value)
+)
 TOKEN = Kind("a string, true or false", _token, form="optional")
 TEXT_OR_EMPTY = Kind("a string", lambda value: None if value == "" else _text(value))
 SECONDS = Kind("a number of seconds from 0 to 1000000", lambda value: checks.number("", value, 0, 1e6), float)

@@ -25,7 +25,7 @@ _Args = TypeVar("_Args", bound="EngineArgs")
 
 
 def _speculative_key(kind: kinds.Kind, key: str) -> Any:
-    return option(kind, None, f"Short for {key} in speculative_config.")
+    return option(kinds.nullable(kind), None, f"Short for {key} in speculative_config.")
 
 
 @dataclass(init=False)
@@ -154,14 +154,14 @@ class EngineArgs(Arguments):
         _DTYPE, "auto", "Adapters run in the model's dtype. Naming a type only checks that it is that one."
     )
     speculative_config: dict[str, Any] | None = option(
-        kinds.MAPPING_OR_JSON,
+        kinds.nullable(kinds.MAPPING_OR_JSON),
         None,
         "Speculative decoding: method (ngram or draft_model), model, num_speculative_tokens and vLLM's other keys.",
     )
     spec_method: str | None = _speculative_key(kinds.TEXT, "method")
-    spec_model: str | None = _speculative_key(kinds.TEXT, "model")
+    spec_model: str | None = _speculative_key(kinds.DRAFTER, "model")
     spec_tokens: int | None = _speculative_key(_COUNT, "num_speculative_tokens")
-    speculative_model: str | None = _speculative_key(kinds.TEXT, "model")
+    speculative_model: str | None = _speculative_key(kinds.DRAFTER, "model")
     num_speculative_tokens: int | None = _speculative_key(_COUNT, "num_speculative_tokens")
     ngram_prompt_lookup_max: int | None = _speculative_key(_COUNT, "prompt_lookup_max")
     ngram_prompt_lookup_min: int | None = _speculative_key(_COUNT, "prompt_lookup_min")

@@ -81,7 +81,7 @@ class SpeculativeArgs(Arguments):
     vllm_options = _VLLM_KEYS
 
     method: str | None = option(kinds.TEXT, None, "ngram (or ngram_gpu) or draft_model. Unset: what model implies.")
-    model: str | None = option(kinds.TEXT, None, "The draft model's repository or folder, or [ngram].")
+    model: str | None = option(kinds.DRAFTER, None, "The draft model's repository or folder, or [ngram].")
     num_speculative_tokens: int = option(
         kinds.integer(1, MAX_DRAFT_LENGTH), None, "The most drafts for a request in one step. Required."
     )
@@ -122,6 +122,8 @@ def speculative_args(args: EngineArgs) -> SpeculativeArgs | None:
         for name in given:
             logger.info("%s is ignored: speculative_model is not set.", name)
         return None
+    if not keys:
+        _check_complete(given)
     for name, value in given.items():
         key = (_ASKING | _TUNING)[name]
         if keys.get(key) not in (None, value):
@@ -137,10 +139,23 @@ def speculative_args(args: EngineArgs) -> SpeculativeArgs | None:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
 
 
+def _check_complete(given: dict[str, Any]) -> None:
+    """Answers in the names of the engine's arguments, for those who wrote no speculative_config."""
+    names = {key: name for name, key in _ASKING.items() if name in given}
+    if names.keys() == {"num_speculative_tokens"}:
+        name = names["num_speculative_tokens"]
+        raise ValidationError(
+            f"{name} is set, but nothing makes the drafts; set speculative_model to a draft model or '[ngram]'.",
+            parameter=name,
+        )
+
+
 def _settled(settings: SpeculativeArgs, args: EngineArgs) -> SpeculativeArgs:
     settings.method = _method(settings)
     if settings.num_speculative_tokens is None:
-        raise ValidationError("num_speculative_tokens is missing; set it to the most drafts for a step, such as 4.")
+        raise ValidationError(
+            "num_speculative_tokens is missing or 0; set it to the most drafts for a step, such as 4."
+        )
     for key in _MODEL_KEYS if settings.method == "ngram" else _NGRAM_KEYS:
         if getattr(settings, key) is not None:
             logger.info("%s of speculative_config is ignored: the method is %s.", key, settings.method)
@@ -167,5 +182,5 @@ def _method(settings: SpeculativeArgs) -> str:
     if method not in (None, "draft_model"):
         raise ValidationError(f"the method {method!r} is not supported; set method to 'ngram' or 'draft_model'.")
     if model is None:
-        raise ValidationError("nothing makes the drafts; set model to a draft model, or method to 'ngram'.")
+        raise ValidationError("nothing makes the drafts; set its key model to a draft model, or method to 'ngram'.")
     return "draft_model"

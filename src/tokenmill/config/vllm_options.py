@@ -75,7 +75,7 @@ _refuse(
 _ignore(
     "it is obsolete in vLLM too",
     switches="""worker_use_ray engine_use_ray use_v2_block_manager disable_async_output_proc
-    multi_step_stream_outputs disable_cascade_attn disable_mm_preprocessor_cache calculate_kv_scales
+    multi_step_stream_outputs disable_cascade_attn disable_mm_preprocessor_cache
     guided_decoding_disable_fallback guided_decoding_disable_any_whitespace
     guided_decoding_disable_additional_properties enable_multimodal_encoder_data_parallel
     speculative_disable_mqa_scorer disable_logprobs_during_spec_decoding enable_lora_bias""",
@@ -106,9 +106,10 @@ _ignore(
     values="""async_scheduling_depth cache_aware_admission_threshold cache_aware_admission_window
     long_prefill_token_threshold max_num_active_seqs max_num_scheduled_tokens prefill_schedule_interval
     prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit""",
-    lists="kv_cache_dtype_skip_layers",
     stream_interval=1,
 )
+_ignore("an FP8 cache has the checkpoint's scales, or else scales of 1", switches="calculate_kv_scales")
+_ignore("every layer's cache has the type kv_cache_dtype", lists="kv_cache_dtype_skip_layers")
 _ignore(
     "it tunes vLLM's loader",
     switches="shuffle_safetensors_files",
