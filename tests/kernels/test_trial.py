@@ -4,9 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
+from tokenmill.kernels.operands import CacheKind
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 
@@ -20,6 +22,6 @@ def test_it_passes_right_kernels_and_names_a_wrong_one(kernels, monkeypatch):
 
     model = resolve(EngineArgs(str(MODELS / "llama3-8b-int4"), skip_tokenizer_init=True)).model
     model = replace(model, quantise_to="int8")
-    assert first_wrong_operation(kernels, model, 32) is None
+    assert first_wrong_operation(kernels, model, CacheKind(64, torch.float8_e4m3fn)) is None
     monkeypatch.setattr(matmul, "multiply", lambda *arguments: arguments[-1].zero_())
-    assert first_wrong_operation(kernels, model, 32) == "int4 weights"
+    assert first_wrong_operation(kernels, model, CacheKind(64, kernels.dtype)) == "int4 weights"

@@ -16,7 +16,7 @@ BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at
 ALREADY_MERGED = "already-merged"
 _LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _DTYPE = kinds.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32")
-_COUNT = kinds.integer(0)  # 0 is unset
+_COUNT = kinds.integer(-(2**31))  # its range is checked where it takes effect
 _COUNT_OR_LENGTH = replace(
     kinds.LENGTH, normalise=lambda value: None if value in (0, "0") else kinds.LENGTH.normalise(value)
 )

@@ -15,6 +15,7 @@ from tokenmill.core.speculation import plan_speculation
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.choice import choose_cache_dtype, choose_device, choose_dtype, choose_kernels
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.operands import CacheKind
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
@@ -31,7 +32,9 @@ def start_runner(config: EngineConfig) -> tuple[Runner | DraftingRunner, Limits,
     wanted = replace(wanted, speculation=plan_speculation(config, wanted, device, dtype))
     sizing.check_weights_fit(config, device, dtype)
     deterministic = switch("BATCH_INVARIANT") if config.args.deterministic is None else config.args.deterministic
-    kernels = choose_kernels(device, dtype, config.model, wanted.block_size, deterministic=deterministic)
+    kernels = choose_kernels(
+        device, dtype, config.model, CacheKind(wanted.block_size, cache_dtype), deterministic=deterministic
+    )
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     logger.info("Running on %s, with %s.", place, kernels.description)
     try:

@@ -10,6 +10,7 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.errors import DeviceError, ValidationError
 from tokenmill.kernels.disk_cache import cached
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.operands import CacheKind
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.logs import logger
 
@@ -87,10 +88,10 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def choose_kernels(
-    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, *, deterministic: bool = False
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, cache: CacheKind, *, deterministic: bool = False
 ) -> Kernels:
     if device.type == "cuda":
-        kernels = _gpu_kernels(device, dtype, model, block_size, deterministic)
+        kernels = _gpu_kernels(device, dtype, model, cache, deterministic)
     else:
         kernels = _cpu_kernels(device, dtype)
     if deterministic and type(kernels) is ReferenceKernels:
@@ -114,10 +115,10 @@ def _cpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def _gpu_kernels(
-    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, deterministic: bool
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, cache: CacheKind, deterministic: bool
 ) -> Kernels:
     try:
-        kernels = _proven_triton_kernels(device, dtype, model, block_size, deterministic)
+        kernels = _proven_triton_kernels(device, dtype, model, cache, deterministic)
     except Exception as error:  # no Triton, no C compiler, no Python.h, a card it does not know: each fails its own way
         logger.warning(
             "Triton cannot run here (%s), so generation is many times slower; "
@@ -135,7 +136,7 @@ def _gpu_kernels(
 
 
 def _proven_triton_kernels(
-    device: torch.device, dtype: torch.dtype, model: ModelConfig, block_size: int, deterministic: bool
+    device: torch.device, dtype: torch.dtype, model: ModelConfig, cache: CacheKind, deterministic: bool
 ) -> "TritonKernels":
     import triton
 
@@ -149,8 +150,8 @@ def _proven_triton_kernels(
     with kernels.active():  # the smallest kernel shows whether Triton can compile and launch at all
         kernels.fill_pending(*torch.zeros(2, 4, dtype=torch.int32, device=device))
     if kernels.card.capability < 80:
-        key = repr(("trial", __version__, triton.__version__, kernels.card, dtype, model, block_size))
-        if wrong := cached(key, lambda: (first_wrong_operation(kernels, model, block_size) or "").encode()):
+        key = repr(("trial", __version__, triton.__version__, kernels.card, dtype, model, cache))
+        if wrong := cached(key, lambda: (first_wrong_operation(kernels, model, cache) or "").encode()):
             raise DeviceError(f"on this card it gets {wrong.decode()} wrong")
     return kernels
 

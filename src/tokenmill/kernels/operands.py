@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tokenmill.kernels.quantised import Code
@@ -113,6 +114,11 @@ class AttentionSpec:
     @property
     def group(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+
+class CacheKind(NamedTuple):
+    block_size: int
+    dtype: torch.dtype
 
 
 class KVCache(NamedTuple):

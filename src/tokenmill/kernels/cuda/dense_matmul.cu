@@ -85,7 +85,7 @@ matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap we
         for (int slab = first; slab < end; slab++) fetch_x(slab);
       }
     __syncwarp();
-    if (PARTS > 1) meet_cluster(), meet_cluster();
+    if (PARTS > 1) meet_cluster(), meet_cluster();  // as the workers do below
     return;
   }
 

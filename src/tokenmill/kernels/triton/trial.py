@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.quantisation_scheme import Scheme, on_load_scheme
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, Factors, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, CacheKind, Draws, Factors, Norm
 from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.routing import RoutingLayout
@@ -19,10 +19,10 @@ TOLERANCE = 0.03  # of a result's norm: well above 16-bit rounding, far below a 
 CONTEXT = 150  # several tiles, and several parts for decode
 
 
-def first_wrong_operation(kernels: Kernels, model: ModelConfig, block_size: int) -> str | None:
+def first_wrong_operation(kernels: Kernels, model: ModelConfig, kind: CacheKind) -> str | None:
     reference = ReferenceKernels(kernels.device, kernels.dtype)
     with kernels.active():
-        pairs = zip(_results(kernels, model, block_size), _results(reference, model, block_size), strict=True)
+        pairs = zip(_results(kernels, model, kind), _results(reference, model, kind), strict=True)
         for (name, actual), (_, expected) in pairs:
             tolerance = TOLERANCE if actual.is_floating_point() else 0
             if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
@@ -30,7 +30,7 @@ def first_wrong_operation(kernels: Kernels, model: ModelConfig, block_size: int)
     return None
 
 
-def _results(kernels: Kernels, model: ModelConfig, block_size: int) -> Iterator[tuple[str, Tensor]]:
+def _results(kernels: Kernels, model: ModelConfig, kind: CacheKind) -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
@@ -63,7 +63,7 @@ def _results(kernels: Kernels, model: ModelConfig, block_size: int) -> Iterator[
 
     rotary = normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos() if model.rotary else None
     spec = AttentionSpec(model.num_heads, model.num_kv_heads, model.head_size, model.head_size**-0.5, rotary)
-    cache = kernels.allocate_cache(spec, CONTEXT // block_size + 1, block_size)
+    cache = kernels.allocate_cache(spec, CONTEXT // kind.block_size + 1, *kind)
     qkv = normal(CONTEXT + 1, (model.num_heads + 2 * model.num_kv_heads) * model.head_size)
     yield "prefill", kernels.attend(qkv[:CONTEXT], spec, cache, tokens_at(range(CONTEXT), decoding=False))
     yield "decode", kernels.attend(qkv[CONTEXT:], spec, cache, tokens_at(range(CONTEXT, CONTEXT + 1), decoding=True))

@@ -33,7 +33,7 @@ ROWS = 16  # the fewest that tl.dot takes
 class Strategy(NamedTuple):
     tiling: Tiling
     programs_per_multiprocessor: int  # to aim for, by cutting contexts into parts
-    min_span: int  # of a part, in keys; a multiple of the tile
+    min_span: int  # of a part, in keys, roughly
     preload: bool  # fetch the first tile while the kernel before is still running
     ahead: int = 64  # further keys to bring into L2 meanwhile
 
