@@ -22,7 +22,7 @@ GPU_ROWS = [
     ("Qwen3-0.6B, one request", gpu.QWEN, gpu.DECODE.figures[0]),
     ("Qwen3-0.6B, 256 requests", gpu.QWEN, gpu.MANY.figures[0]),
     ("Qwen3-0.6B, 8 long conversations", gpu.QWEN, gpu.CONVERSATIONS.figures[1]),
-    ("Llama-3-8B, warm start from files", gpu.LLAMA, gpu.FILES_START.figures[0]),
+    ("Llama-3-8B, warm start", gpu.LLAMA, gpu.WARM_START.figures[0]),
 ]
 CPU_ROWS = [
     ("SmolLM2-135M, prefill", "single", "prefill_tok_s"),

@@ -201,13 +201,14 @@ def test_a_long_step_of_prompts(kernels, heads, kv_heads, size, block_size):
     layer.check_step({0: range(999, 1000), 1: range(256, 700), 2: range(200, 203), 4: range(1031)}, num_decoding=1)
 
 
-def test_a_token_that_is_nan_spoils_only_those_after_it(kernels):
+@pytest.mark.parametrize(("token", "fault"), [(20, torch.nan), (22, torch.inf)])
+def test_a_token_that_is_nan_spoils_only_those_after_it(kernels, token, fault):
     layer = Both(kernels, [40], heads=2, kv_heads=1, size=32)
     qkv = normal(kernels, 40, 4 * 32)
-    qkv[20, -1] = torch.nan
+    qkv[token, -1] = fault
     batch = make_batch([range(40)], layer.tables, 16, kernels.device)
     out = kernels.attend(moved(kernels, qkv), layer.spec, layer.cache, batch)
-    assert out.isnan().any(1).tolist() == [False] * 20 + [True] * 20
+    assert out.isnan().any(1).tolist() == [False] * token + [True] * (40 - token)
 
 
 def test_attention_over_a_long_context_and_many_sequences(kernels):

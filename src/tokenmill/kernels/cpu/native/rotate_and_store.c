@@ -26,8 +26,11 @@ INLINE void store_head(DType dtype, const Cache *cache, int64_t slot, int64_t kv
     char *value_row = cache->values + page + slot % PAGE * head_size * size;
     const float key_scale = cache->key_scale, value_scale = cache->value_scale;
     for (int64_t i = 0, left = head_size; left > 0; i += LANES, left -= LANES) {
-        scatter(dtype, key_column + i * PAGE * size, PAGE, load_first(key + i, left) / key_scale, left);
-        scatter(dtype, value_row + i * size, 1, load_first(value + i, left) / value_scale, left);
+        // A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
+        const floats keys = load_first(key + i, left), values = load_first(value + i, left);
+        const ints is_finite = (values > -INFINITY) & (values < INFINITY);
+        scatter(dtype, key_column + i * PAGE * size, PAGE, where(is_finite, keys / key_scale, splat(NAN)), left);
+        scatter(dtype, value_row + i * size, 1, where(is_finite, values / value_scale, splat(0)), left);
     }
 }
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from tokenmill.kernels.operands import AttentionSpec, KVCache
 from tokenmill.kernels.triton.card import Card
 
-PREFETCHED_AT_ONCE = tl.constexpr(64)  # keys
+PREFETCHED = tl.constexpr(64)  # keys; more would only delay the kernel that is still running
 
 
 def mantissa_of(cache: KVCache) -> int:
@@ -125,11 +125,11 @@ def prefetch(
     KEYS, VALUES, blocks, kv_head, start, end,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    """Starts bringing the keys and values start..end into L2."""
+    """Starts bringing the first of the keys and values start..end into L2."""
     LINE: tl.constexpr = min(1024 // KEYS.dtype.element_ty.primitive_bitwidth, PADDED)
-    line = tl.arange(0, PREFETCHED_AT_ONCE * PADDED // LINE) * LINE
-    for first in tl.range(start, end, PREFETCHED_AT_ONCE, num_stages=1):
-        position = tl.minimum(first + line // PADDED, end - 1)
+    if start < end:
+        line = tl.arange(0, PREFETCHED * PADDED // LINE) * LINE
+        position = tl.minimum(start + line // PADDED, end - 1)
         at = cache_offset(tl.load(blocks + position // BLOCK), kv_head, position % BLOCK, KV_HEADS, BLOCK, SIZE)
         at += tl.minimum(line % PADDED, SIZE - 1)
         BOTH: tl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; // $0"

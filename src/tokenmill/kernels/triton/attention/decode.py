@@ -34,8 +34,7 @@ class Strategy(NamedTuple):
     tiling: Tiling
     programs_per_multiprocessor: int  # to aim for, by cutting contexts into parts
     min_span: int  # of a part, in keys, roughly
-    preload: bool  # fetch the first tile while the kernel before is still running
-    ahead: int = 64  # further keys to bring into L2 meanwhile
+    preload: bool  # while the kernel before still runs, fetch the first tile into registers, and not just into L2
 
 
 def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KVCache, sequences: int) -> Strategy:
@@ -46,7 +45,8 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
     if cache.is_fp8:  # widening takes time, so more programs must be waiting for memory
         return Strategy(Tiling(ROWS, wide_tile, 4, 5), 3, 128, preload=False)
     if sequences * spec.num_kv_heads <= card.multiprocessors:  # too few to fill the card: latency decides
-        return Strategy(Tiling(ROWS, wide_tile, 4, 5), 1, 64, preload=True)
+        # Several programs to a multiprocessor keep memory busier, but for one sequence would make a long merge.
+        return Strategy(Tiling(ROWS, wide_tile, 4, 5), min(sequences, 3), 64, preload=True)
     return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 384, preload=False)
 
 
@@ -54,7 +54,7 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
 def _decode(
     QKV, OUT, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, LOG_TOTALS, CONTEXT_LENGTHS, TABLE_STARTS, BLOCK_TABLE,
     SKIPPED, PREFIX_LOG_TOTALS, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
-    eps, scale, key_scale, value_scale, ahead, MANTISSA: tl.constexpr,
+    eps, scale, key_scale, value_scale, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -85,9 +85,8 @@ def _decode(
         first_keys, first_values = load_tile(
             KEYS, VALUES, blocks, kv_head, start, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
         )
-    if DEPENDENT:
-        unread = start + PRELOAD * TILE
-        prefetch(KEYS, VALUES, blocks, kv_head, unread, tl.minimum(unread + ahead, end), KV_HEADS, BLOCK, SIZE, PADDED)
+    elif DEPENDENT:
+        prefetch(KEYS, VALUES, blocks, kv_head, start, end, KV_HEADS, BLOCK, SIZE, PADDED)
     await_inputs(DEPENDENT)
 
     QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE  # a decoding sequence's index is its token's
@@ -209,7 +208,6 @@ def attend_decoding(
         MERGE_ROWS=merge_rows,
         MERGE_PARTS=min(max(2048 * tiling.warps // (merge_rows * padded_size(spec)), 1), 16),
         PRELOAD=strategy.preload,
-        ahead=strategy.ahead,
         # The list is read before the wait, so its first reader is launched in the ordinary way, after it is whole.
         DEPENDENT=card.has_dependent_launch and is_listed,
         num_warps=tiling.warps,
