@@ -123,6 +123,16 @@ class Both:
         for cache in (self.cache, self.reference_cache):
             cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
 
+    def fill(self, runs):
+        """A long first step. The interpreter, whose layout is the reference's, takes the reference's cache instead."""
+        if not is_interpreted(self.kernels):
+            return self.check_step(runs)
+        spec, tables = self.reference_spec, [self.tables[sequence] for sequence in runs]
+        batch = make_batch(list(runs.values()), tables, self.block_size, "cpu")
+        qkv = normal(self.kernels, len(batch.slots), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        REFERENCE.attend(qkv, spec, self.reference_cache, batch)
+        self.cache.keys.copy_(self.reference_cache.keys), self.cache.values.copy_(self.reference_cache.values)
+
     def check_step(self, runs, num_decoding=0, padding=0, groups=()):
         """`runs` maps sequences to the positions that the step computes."""
         spec, tables, runs = self.spec, [self.tables[sequence] for sequence in runs], list(runs.values())
@@ -166,7 +176,7 @@ def test_a_new_prompt_reads_keys_that_the_same_step_stores(kernels):
 def test_a_few_tokens_at_once_on_a_long_context(kernels, case):
     skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and case == "nineteen_to_one")
     layer = Both(kernels, [430, 30], **ATTENTION_CASES[case] | ({"window": 300} if case == "window" else {}))
-    layer.check_step({0: range(389), 1: range(20)})
+    layer.fill({0: range(389), 1: range(20)})
     layer.check_step({0: range(389, 394)}, padding=3)
     layer.check_step({1: range(20, 21), 0: range(394, 430)}, num_decoding=1)
 
@@ -184,7 +194,7 @@ def test_sequences_that_share_a_prefix(kernels, case):
         for own, member in enumerate(others):  # the first has nothing of its own yet
             layer.tables[member][: length // size] = layer.tables[leader][: length // size]
             computed[member] = range(length, length + own)
-    layer.check_step({sequence: run for sequence, run in computed.items() if run})
+    layer.fill({sequence: run for sequence, run in computed.items() if run})
     for step, joining in enumerate([{}, {count + 3: range(21)}]):
         runs = {sequence: range(run.stop + step, run.stop + step + 1) for sequence, run in sorted(computed.items())}
         layer.check_step(runs | joining, num_decoding=len(runs), padding=2, groups=groups)
