@@ -34,7 +34,8 @@ class CompilingCard(Card):
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             else:
                 signature[parameter.name] = mangle_type(value)
-                if isinstance(value, torch.Tensor):
+                is_round = isinstance(value, int) and value % 16 == 0 and not parameter.do_not_specialize
+                if isinstance(value, torch.Tensor) or is_round:
                     hints[index,] = [["tt.divisibility", 16]]
         source = ASTSource(kernel, signature, constants, hints)
         shared = triton.compile(source, GPUTarget("cuda", self.capability, 32), tuning).metadata.shared
@@ -105,9 +106,9 @@ def compile_for_hopper(card):
 
 def compile_deterministic(kernels):
     compile_attention(kernels, 128, 4, few_sequences=False)
-    matrix = kernels.pack(torch.zeros(32768, 136), gated=True)
+    matrix = kernels.pack(torch.zeros(32768, 256), gated=True)
     for tokens in (1, 300):
-        kernels.linear(torch.zeros(tokens, 136, dtype=kernels.dtype), matrix, activation="silu")
+        kernels.linear(torch.zeros(tokens, 256, dtype=kernels.dtype), matrix, activation="silu")
 
 
 def main(name):

@@ -37,6 +37,11 @@ class Card:
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90 and self.recent_stack
 
+    @property
+    def has_room(self) -> bool:
+        """For deep pipelines, with any Triton: 3.2 takes up to twice the shared memory that 3.6 does."""
+        return self.shared_bytes > 160_000
+
     def multiplies_on_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton has no such path for sm_75, and for float32 it would round the operands."""
         return self.capability >= 80 and dtype != torch.float32

@@ -35,7 +35,7 @@ def choose_tiling(card: Card, x: Tensor, matrix: Matrix) -> Tiling:
 
     on_tensor_cores = card.multiplies_on_tensor_cores(x.dtype)
     if matrix.encoding is None and on_tensor_cores and programs(128, 128) >= card.multiprocessors and len(x) > 64:
-        return Tiling(128, 128, 1, 4, 3)
+        return Tiling(128, 128 if card.has_room else 64, 1, 4, 3)
     if x.dtype.itemsize > 1:
         rows, tokens, stages = (64, 16 if len(x) <= 16 else 64, 3) if on_tensor_cores else (32, 16, 1)
         has_room = 2 * programs(rows, tokens) <= card.multiprocessors and matrix.inputs >= 2048

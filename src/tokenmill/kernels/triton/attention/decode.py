@@ -41,13 +41,13 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
     padded = padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
-    wide_tile = 64 if padded <= 128 else 32
+    wide = Tiling(ROWS, 64 if padded <= 128 else 32, 4, 5 if card.has_room else 3)
     if cache.is_fp8:  # widening takes time, so more programs must be waiting for memory
-        return Strategy(Tiling(ROWS, wide_tile, 4, 5), 3, 128, preload=False)
+        return Strategy(wide, 3, 128, preload=False)
     if sequences * spec.num_kv_heads <= card.multiprocessors:  # too few to fill the card: latency decides
         # Several programs to a multiprocessor keep memory busier, but for one sequence would make a long merge.
-        return Strategy(Tiling(ROWS, wide_tile, 4, 5), min(sequences, 3), 64, preload=True)
-    return Strategy(Tiling(ROWS, 32, 2 if padded <= 128 else 4, 5), 4, 384, preload=False)
+        return Strategy(wide, min(sequences, 3), 64, preload=True)
+    return Strategy(Tiling(ROWS, 32, 2, 5) if padded <= 128 else wide, 4, 384, preload=False)
 
 
 @triton.jit

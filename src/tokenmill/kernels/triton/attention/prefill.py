@@ -34,12 +34,11 @@ def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KV
     if not card.multiplies_on_tensor_cores(dtype):
         return Tiling(32 if padded <= 64 else 16, 16, 4, 1)
     if padded > 128:
-        return Tiling(64, 32, 8, 3 if card.shared_bytes > 160_000 else 2)
-    has_room = card.shared_bytes > 160_000
+        return Tiling(64, 32, 8, 3 if card.has_room else 2)
     if card.deterministic:  # most of its work is decoding, which wants many small tiles on their way
-        return Tiling(64, 32, 4, 7 if has_room else 5)
+        return Tiling(64, 32, 4, 7 if card.has_room else 5)
     # A tile that lies within one block is much the faster.
-    return Tiling(64, 64 if cache.block_size % 64 == 0 and has_room else 32, 4, 5)
+    return Tiling(64, 64 if cache.block_size % 64 == 0 and card.has_room else 32, 4, 5)
 
 
 @triton.jit
