@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 from tokenmill import LLM, SamplingParams
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
-from tokenmill.core.sizing import weight_bytes
+from tokenmill.core.footprint import weight_bytes
 
 
 def windows_of(text, tokenizer_folder, count, length):

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from tokenmill.pooled import Pooling
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -149,6 +151,7 @@ class Job:
     priority: int = 0  # lower runs first; equals run in order of arrival
     cache_salt: bytes = b""  # only jobs with the same salt share cached blocks
     adapter: bytes | None = None  # the digest of one that the engine has accepted
+    pooling: Pooling | None = None  # with it, the job ends with its prompt, and its result is numbers
 
 
 class Chunk(NamedTuple):
@@ -214,6 +217,7 @@ class StepResult:
     scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # by job id, for draws that want logprobs
     prompt_scores: dict[int, list[TokenScore]] = field(default_factory=dict)  # by job id, one for each scored position
     draft_ids: Sequence[int] = ()  # the draws of the plan's draft_steps
+    pooled: dict[int, bytes] = field(default_factory=dict)  # by job id: float32 results of this step's pooling
 
 
 class Update(NamedTuple):
@@ -228,6 +232,7 @@ class Update(NamedTuple):
     num_cached_tokens: int = 0
     scheduled_time: float | None = None  # when it first left the queue, as time.time() counts
     error: str | None = None  # the cause of an "error" that did not come from the logits
+    pooled: bytes | None = None  # a pooling job's float32 results
 
 
 class DraftCounts(NamedTuple):

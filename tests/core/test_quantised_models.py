@@ -143,7 +143,7 @@ def test_a_step_on_a_gpu_has_room_to_unpack_the_largest_matrix():
     def step_bytes(name, **options):
         config = resolve(EngineArgs(str(BENCHMARK_MODELS / name), skip_tokenizer_init=True, **options))
         kernels = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float16, activation_dtype=torch.float16)
-        return sizing._step_bytes(config.model, sizing.wanted_limits(config, torch.device("cpu")), kernels)
+        return sizing.step_bytes(config.model, sizing.wanted_limits(config, torch.device("cpu")), kernels)
 
     assert step_bytes("llama3-8b-int4") - step_bytes("llama3-8b") == 2 * 14336 * 4096 * 2
     assert step_bytes("llama3-8b", quantization="int4") - step_bytes("llama3-8b") == 128256 * 4096 * 2

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenmill.config.pooler import Pooler
 from tokenmill.config.quantisation_scheme import OnLoad, Quantisation
 
 DTypeName = Literal["bfloat16", "float16", "float32"]
 # "gelu" is the exact one, with erf; "gelu_tanh" is its approximation (gelu_new, gelu_pytorch_tanh, gelu_fast).
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# gpt-oss's: g * sigmoid(1.702 * g) * (v + 1), where the gate g is at most CLAMP and the value v is within +-CLAMP.
+ExpertActivation = Literal[Activation, "clamped_swiglu"]
+CLAMP = 7.0
+MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 512, 16
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class RotaryConfig:
 
     size: int  # how many of a head's channels rotate; even
     theta: float
-    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
     trained_length: int = 0  # the context before scaling: dynamic, llama3 and yarn
     low_freq_factor: float = 1.0  # llama3
@@ -26,9 +31,23 @@ class RotaryConfig:
     truncate: bool = True
     attention_factor: float = 1.0  # multiplies cosines and sines
 
+    @property
+    def switch_length(self) -> int | None:
+        """Under LongRoPE, all tokens of a sequence that is longer than this have other frequencies."""
+        return self.trained_length if self.scaling == "longrope" else None
+
     def stretches(self, length: int) -> bool:
         """Whether a prompt this long has frequencies of its own, and so keys that no other length can share."""
         return self.scaling == "dynamic" and length > self.trained_length
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    num_chosen: int  # by each token
+    intermediate_size: int  # of each expert
+    layers: tuple[int, ...]  # those that have experts in place of the MLP
+    renormalised: bool = True  # the chosen experts' weights sum to 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,8 @@ class ModelConfig:
     rotary: RotaryConfig | None = None  # None: positions are learned, and context_length is a hard limit
     quantisation: Quantisation | None = None  # as the checkpoint is stored
     quantise_to: OnLoad | None = None  # what its ordinary matrices become while they load
+    experts: ExpertsConfig | None = None
+    pooler: Pooler | None = None  # with it, the model gives vectors or scores and has no lm_head
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
     mlp_bias: bool = False  # Llama; for OPT, enable_bias
     qk_layernorm: bool = False  # Phi

@@ -9,7 +9,7 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.adapters import AdapterBank
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.rotary import Rotary
-from tokenmill.models.loader import load_model
+from tokenmill.models.building import load_model
 from tokenmill.parallel import Peers
 from tokenmill.weights.adapter import Adapter, read_adapter
 from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint

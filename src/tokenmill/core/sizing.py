@@ -7,22 +7,19 @@ import torch
 
 from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
-from tokenmill.config.model import ModelConfig
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import num_ranks
-from tokenmill.config.quantisation_scheme import HEAD, Scheme, on_load_scheme
+from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import AttentionSpec
 from tokenmill.logs import logger
 from tokenmill.parallel import Group
 from tokenmill.plan import Limits
-from tokenmill.runner.scores import MAX_LOGITS
 
 GIB = 2**30
 SHARE_OF_FREE = 0.9  # what an engine takes at most, when it is not told
 CPU_CACHE_BYTES = 4 * GIB  # by default; more only where one sequence of max_model_len needs it
-LIBRARY_BYTES = GIB // 4  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
 
 
 def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
@@ -61,7 +58,7 @@ def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.d
     )
     needed *= num_sharing
     if needed > (free := free_bytes(device)):
-        if _layer_scheme(config.model) is not None:
+        if layer_scheme(config.model) is not None:
             remedy = "choose a smaller model"
         else:
             remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else 'pass quantization="int8" or "int4"'
@@ -72,42 +69,6 @@ def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.d
             f"The weights of {names} take about {_size(needed)} of {device}, which has {_size(free)} free; "
             f"free some memory or {remedy}."
         )
-
-
-def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
-    """A lower estimate: it leaves out zero points, and takes a mix of schemes for its smallest."""
-
-    def matrix_bytes(rows: int, scheme: Scheme | None) -> int:
-        weights = rows * model.hidden_size
-        if scheme is None:
-            return weights * dtype.itemsize
-        return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
-
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    layers = matrix_bytes(
-        model.num_layers * (attention + _mlp_rows(model) + model.intermediate_size), _layer_scheme(model)
-    )
-    embedding = 0 if model.tie_word_embeddings else matrix_bytes(model.vocab_size, None)
-    return layers + embedding + matrix_bytes(model.vocab_size, _head_scheme(model))
-
-
-def _mlp_rows(model: ModelConfig) -> int:
-    """Of the MLP's first matrix. SiLU goes with a gate."""
-    return (2 if model.activation == "silu" else 1) * model.intermediate_size
-
-
-def _layer_scheme(model: ModelConfig) -> Scheme | None:
-    """In memory, where NF4 is dequantised."""
-    if model.quantise_to:
-        return on_load_scheme(model.quantise_to, is_head=False)
-    schemes = model.quantisation.schemes if model.quantisation else []
-    return min((scheme for scheme in schemes if scheme.code != "nf4"), key=lambda scheme: scheme.bits, default=None)
-
-
-def _head_scheme(model: ModelConfig) -> Scheme | None:
-    if model.quantise_to:
-        return on_load_scheme(model.quantise_to, is_head=True)
-    return model.quantisation.scheme_of(HEAD) if model.quantisation else None
 
 
 class MemoryBudget:
@@ -144,8 +105,8 @@ def fit_cache(
     """
     args, block_size = config.args, wanted.block_size
     block_bytes = block_size * cache_dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
-    room = budget.left() - _step_bytes(config.model, wanted, kernels, args.tensor_parallel_size)
-    room -= _step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
+    room = budget.left() - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size)
+    room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
     if args.num_gpu_blocks_override:
@@ -182,32 +143,6 @@ def fit_cache(
     size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
     logger.info("The cache holds %s tokens (%s); the context is %s.", f"{capacity:,}", size, f"{length:,}")
     return replace(wanted, num_blocks=num_blocks, max_model_len=length)
-
-
-def _step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards: int = 1) -> int:
-    """An upper estimate of what the largest step needs beside the weights and the cache."""
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    streams = 3 + 2 * (limits.num_stages > 1) + 3 * num_shards * (num_shards > 1)  # with the seams and gathered terms
-    each_token = streams * model.hidden_size + (attention + 3 * model.intermediate_size) // num_shards
-    rows = min(limits.max_draws, limits.max_num_batched_tokens)
-    # Logits: the recorded head's, the unrecorded one's and their edited copy; then those being scored, thrice over.
-    # Shards also hold them as they were gathered.
-    logits = (
-        4
-        * (3 if num_shards == 1 else 5)
-        * (rows * model.vocab_size + min(MAX_LOGITS, limits.max_num_batched_tokens * model.vocab_size))
-    )
-    # The allocator cannot always reuse what a step of another size left, and recorded steps have memory of their own.
-    activations = limits.max_num_batched_tokens * each_token * kernels.activation_dtype.itemsize * 3 // 2
-    on_gpu = LIBRARY_BYTES + _largest_quantised_matrix(model) * kernels.dtype.itemsize // num_shards
-    return activations + logits + (on_gpu if kernels.device.type == "cuda" else 0)
-
-
-def _largest_quantised_matrix(model: ModelConfig) -> int:
-    """In weights. A long step unpacks one matrix at a time for cuBLAS."""
-    qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_size
-    layer_rows = max(qkv_rows, _mlp_rows(model)) if _layer_scheme(model) else 0
-    return model.hidden_size * max(layer_rows, model.vocab_size if _head_scheme(model) else 0)
 
 
 def _size(num_bytes: float) -> str:

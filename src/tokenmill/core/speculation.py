@@ -4,7 +4,7 @@ import torch
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.model import ModelConfig
-from tokenmill.core.sizing import weight_bytes
+from tokenmill.core.footprint import weight_bytes
 from tokenmill.plan import Limits, Speculation, StepCosts
 
 # Up to `cheap_tokens` a step mostly waits for the weights to be read. Beyond, it waits for the arithmetic.

@@ -14,6 +14,7 @@ from tokenmill.kernels.operands import (
     AttentionSpec,
     Batch,
     Draws,
+    Experts,
     Factors,
     KVCache,
     Matrix,
@@ -67,6 +68,10 @@ class Kernels(ABC):
         A quantised one keeps its codes, at their own number of bits.
         """
 
+    def pack_stack(self, weight: Tensor | Quantised, bias: Tensor | None, count: int, *, gated: bool = False) -> Matrix:
+        """As `pack`, for the rows of `count` experts' matrices, one after another. Only `mix_experts` takes it."""
+        raise NotImplementedError
+
     @abstractmethod
     def allocate_adapters(
         self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
@@ -102,8 +107,16 @@ class Kernels(ABC):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Adds y to x in place, and returns x."""
 
+    def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
+        """Multiplies activations or logits in place, then caps them as AttentionSpec says, and returns x."""
+        raise NotImplementedError
+
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        """Adds norm(x) to the residual in place, and returns that."""
+        return self.add(residual, self.normalize(x, norm))
 
     @abstractmethod
     def linear(
@@ -128,6 +141,15 @@ class Kernels(ABC):
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
     ) -> Tensor:
         """As `linear`, in float32."""
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of what each token's experts make of norm(x), added to `residual` in place if there is one.
+
+        A token takes the experts with the highest scores, and among equals the first. `residual` may be `x`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tokenmill.config.model import ExpertActivation
 from tokenmill.kernels.quantised import Code
 
 
@@ -38,6 +39,22 @@ class Matrix:
     bias: Tensor | None = None  # as those kernels laid it out
     gated: bool = False  # the outputs are two halves: gates, then the values that they multiply
     encoding: Encoding | None = None  # with it, `data` holds codes
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs, of which each token takes a few. `up` and `down` are *stacks*: each expert's rows, in turn."""
+
+    router: Matrix  # [count, hidden size], of floats
+    up: Matrix  # [count * 2 * inner size, hidden size]: each expert's gates, then its values
+    down: Matrix  # [count * hidden size, inner size]
+    activation: ExpertActivation
+    num_chosen: int
+    renormalised: bool  # the softmax of the router's scores is over the chosen experts, and not over all
+
+    @property
+    def count(self) -> int:
+        return self.router.outputs
 
 
 class Factors(NamedTuple):
@@ -107,6 +124,8 @@ class AttentionSpec:
     key_norm: Norm | None = None
     window: int | None = None  # a query at p sees only keys after p - window
     causal: bool = True  # otherwise it sees later keys too: those before p + window, or all
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    sinks: Tensor | None = None  # float32 [num_heads]: one more score in each head's softmax, whose value is zero
     # An FP8 cache holds keys and values divided by these, which a checkpoint may have calibrated. Others ignore them.
     key_scale: float = 1.0
     value_scale: float = 1.0

@@ -44,12 +44,22 @@ class Head:
     matrix: Matrix
     norm: Norm | None = None
     slots: AdapterSlots | None = None
+    soft_cap: float | None = None
 
     def __call__(self, hidden: Tensor, routing: Routing | None) -> Tensor:
-        return self.kernels.logits(hidden, self.matrix, norm=self.norm, adapters=_adapters(self.slots, routing))
+        logits = self.kernels.logits(hidden, self.matrix, norm=self.norm, adapters=_adapters(self.slots, routing))
+        return logits if self.soft_cap is None else self.kernels.scale(logits, 1.0, soft_cap=self.soft_cap)
 
-    def after(self, norm: Norm | None) -> "Head":
-        return replace(self, norm=norm)
+    def after(self, norm: Norm | None, *, soft_cap: float | None = None) -> "Head":
+        return replace(self, norm=norm, soft_cap=soft_cap)
+
+
+@dataclass(frozen=True)
+class StatesHead(Head):
+    """In a model that pools, the head stops before its matrix, and gives the last hidden states."""
+
+    def __call__(self, hidden: Tensor, routing: Routing | None) -> Tensor:
+        return hidden if self.norm is None else self.kernels.normalize(hidden, self.norm)
 
 
 def _adapters(slots: AdapterSlots | None, routing: Routing | None) -> Adapters | None:

@@ -6,22 +6,19 @@ Every rank walks the whole model, so all make the same checks, but reads only it
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from tokenmill.config.model import Activation, ModelConfig
 from tokenmill.config.parallel import stage_layers
-from tokenmill.errors import ModelError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import AdapterSlots, Matrix, Norm
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.layers.adapters import AdapterBank, Target
 from tokenmill.layers.axis import Axis
 from tokenmill.layers.blocks import DecoderLayer
-from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.linear import Embedding, Head, Linear
+from tokenmill.layers.linear import Embedding, Head, Linear, StatesHead
 from tokenmill.layers.rotary import Rotary
 from tokenmill.layers.sharded import ReorderedLinear, ShardedEmbedding, ShardedHead, SummedLinear
 from tokenmill.logs import logger
@@ -30,24 +27,6 @@ from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.quantised.on_load import as_configured, read_as_configured
 from tokenmill.weights.quantised.stacking import stack
 from tokenmill.weights.window import Window
-
-
-def load_model(
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    rotary: Rotary | None,
-    bank: AdapterBank | None,
-    peers: Peers,
-) -> Decoder:
-    family = import_module(f"tokenmill.models.{config.family}")
-    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
-    if left_over := [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]:
-        raise ModelError(
-            f"The checkpoint holds {len(left_over)} tensors that a {config.family} model with this config.json has no "
-            f"place for, such as {left_over[0]!r}; check that the config and the weights belong together."
-        )
-    return model
 
 
 @dataclass(frozen=True)
@@ -135,19 +114,23 @@ class Weights:
         tokens, width = Axis.shared_out(self.config.vocab_size, shards), Axis.of(size or self.config.hidden_size)
         first, last = replace(self, is_held=stages.is_first), replace(self, prefix="", is_held=stages.is_last)
         table_rows, head_rows = first._axis(tokens), last._axis(tokens)
-        if self.config.tie_word_embeddings:
+        if self.config.pooler is not None:
+            table, head = self._pack(self._read(f"{name}.weight", table_rows, width.size)), None
+        elif self.config.tie_word_embeddings:
             needed = table_rows if stages.is_first else head_rows
             table, head = self._vocabulary_matrices(name, needed, needed, width, head_bias)
         else:
             table, head = self._vocabulary_matrices(name, table_rows, head_rows, width, head_bias)
         table_slots = first._slots(table, {name: Target(width, table_rows, is_table=True)})
+        embedding = Embedding(self.kernels, table, table_slots)
+        if shards.size > 1:
+            embedding = ShardedEmbedding(self.kernels, table, table_slots, shards=shards, rows=tokens.held[0])
+        if head is None:
+            return embedding, StatesHead(self.kernels, table)
         head_slots = last._slots(head, {"lm_head": Target(head_rows, width)})
         if shards.size == 1:
-            return Embedding(self.kernels, table, table_slots), Head(self.kernels, head, slots=head_slots)
-        return (
-            ShardedEmbedding(self.kernels, table, table_slots, shards=shards, rows=tokens.held[0]),
-            ShardedHead(self.kernels, head, slots=head_slots, shards=shards, widths=tokens.widths),
-        )
+            return embedding, Head(self.kernels, head, slots=head_slots)
+        return embedding, ShardedHead(self.kernels, head, slots=head_slots, shards=shards, widths=tokens.widths)
 
     def rms_norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self._vector(self._read(f"{name}.weight", size)), eps)

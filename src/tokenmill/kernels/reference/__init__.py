@@ -1,7 +1,6 @@
 """Every operation in plain torch: the definition that tuned kernels are held to, and the path for other hardware."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,7 @@ from tokenmill.kernels.operands import (
     AttentionSpec,
     Batch,
     Draws,
+    Experts,
     Factors,
     KVCache,
     Matrix,
@@ -23,14 +23,9 @@ from tokenmill.kernels.operands import (
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.kernels.reference import adapters as low_rank
 from tokenmill.kernels.reference import attention, quantised, sampling
+from tokenmill.kernels.reference.activations import activated
+from tokenmill.kernels.reference.experts import mix
 from tokenmill.kernels.reference.norm import normalized
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
 
 
 class ReferenceKernels(Kernels):
@@ -54,6 +49,9 @@ class ReferenceKernels(Kernels):
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
         return Matrix(data, weight.shape[0], weight.shape[1], bias, gated, encoding)
+
+    def pack_stack(self, weight: Tensor | Quantised, bias: Tensor | None, count: int, *, gated: bool = False) -> Matrix:
+        return self.pack(weight, bias, gated=gated)
 
     def allocate_adapters(
         self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
@@ -87,6 +85,9 @@ class ReferenceKernels(Kernels):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
+    def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
+        return x.mul_(factor) if soft_cap is None else x.copy_((x.float() * (factor / soft_cap)).tanh() * soft_cap)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return normalized(x, norm).to(x.dtype)
 
@@ -108,17 +109,20 @@ class ReferenceKernels(Kernels):
         else:
             y = low_rank.adapted(F.linear(x, weight), adapters, lambda own, down: F.linear(x[own], down))
             y = y if matrix.bias is None else y.add_(matrix.bias)
-        if activation is not None and matrix.gated:
-            gates, values = y.chunk(2, dim=-1)
-            y = ACTIVATIONS[activation](gates) * values
-        elif activation is not None:
-            y = ACTIVATIONS[activation](y)
+        if activation is not None:
+            y = activated(y, activation, gated=matrix.gated)
         return y if residual is None else self.add(residual, y)
 
     def logits(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
     ) -> Tensor:
         return self.linear(x, matrix, norm=norm, adapters=adapters).float()
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        mixed = mix(x if norm is None else self.normalize(x, norm), experts)
+        return mixed.to(x.dtype) if residual is None else residual.add_(mixed)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(qkv, spec, cache, batch)

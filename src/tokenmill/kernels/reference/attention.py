@@ -78,5 +78,11 @@ def _attend_run(
     distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
     visible = (distance < behind) & (-distance < ahead)
     grouped = queries.reshape(len(queries), spec.num_kv_heads, spec.group, spec.head_size)
-    scores = torch.einsum("qhgc,khc->hgqk", grouped * spec.scale, keys).where(visible, -torch.inf)
-    return torch.einsum("hgqk,khc->qhgc", scores.softmax(-1), values).flatten(1, 2)
+    scores = torch.einsum("qhgc,khc->hgqk", grouped * spec.scale, keys)
+    if spec.soft_cap is not None:
+        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+    scores = scores.where(visible, -torch.inf)
+    if spec.sinks is not None:
+        sinks = spec.sinks.view(spec.num_kv_heads, spec.group, 1, 1).expand(-1, -1, len(queries), 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    return torch.einsum("hgqk,khc->qhgc", scores.softmax(-1)[..., : len(seen)], values).flatten(1, 2)

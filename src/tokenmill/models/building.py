@@ -1,0 +1,31 @@
+"""Has a family build its model, and checks that it used the whole checkpoint."""
+
+from importlib import import_module
+
+from tokenmill.config.model import ModelConfig
+from tokenmill.errors import ModelError
+from tokenmill.kernels.interface import Kernels
+from tokenmill.layers.adapters import AdapterBank
+from tokenmill.layers.decoder import Decoder
+from tokenmill.layers.rotary import Rotary
+from tokenmill.models.loader import Weights
+from tokenmill.parallel import Peers
+from tokenmill.weights.checkpoint import Checkpoint
+
+
+def load_model(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    rotary: Rotary | None,
+    bank: AdapterBank | None,
+    peers: Peers,
+) -> Decoder:
+    family = import_module(f"tokenmill.models.{config.family}")
+    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
+    if left_over := [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]:
+        raise ModelError(
+            f"The checkpoint holds {len(left_over)} tensors that a {config.family} model with this config.json has no "
+            f"place for, such as {left_over[0]!r}; check that the config and the weights belong together."
+        )
+    return model
