@@ -39,6 +39,11 @@ def make_norm(kernels, kind, size):
     return Norm(normal(kernels, size, scale=0.3, mean=1), 1e-5, bias, centered=kind == "layer")
 
 
+def make_sinks(heads):
+    """From one that weighs next to nothing, to one that outweighs thousands of keys."""
+    return torch.linspace(-1, 9, heads)[torch.arange(heads).roll(1)]
+
+
 def assert_rows_close(kernels, actual, expected, *, at_least=0):
     """Row by row, so that one wrong token among many shows."""
     assert actual.shape == expected.shape

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import make_batch
-from tests.kernels.comparing import REFERENCE, normal
+from tests.kernels.comparing import REFERENCE, make_sinks, normal
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.fields import DTYPES
@@ -121,14 +121,18 @@ def test_attention_ignores_chunks_blocks_and_neighbours(cpu_kernels, heads, kv_h
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window", "cache_dtype"),
-    [(3, 1, 24, None, None), (7, 1, 8, 530, torch.float8_e4m3fn), (2, 2, 16, 40, torch.float8_e5m2)],
-    ids=str,
+    ("heads", "kv_heads", "size", "options", "cache_dtype"),
+    [
+        (3, 1, 24, {}, None),
+        (7, 1, 8, {"window": 530}, torch.float8_e4m3fn),
+        (2, 2, 16, {"window": 40}, torch.float8_e5m2),
+        (4, 2, 8, {"window": 530, "soft_cap": 12.0, "sinks": make_sinks(4) + 8}, None),
+    ],
 )
-def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, kv_heads, size, window, cache_dtype):
+def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, kv_heads, size, options, cache_dtype):
     """One thread takes all of a query's segments in turn, and in a small step several threads take one each."""
     length, block_size = 1100, 16
-    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, window=window, key_scale=0.25, value_scale=2)
+    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, key_scale=0.25, value_scale=2, **options)
     kernels = cpu_kernels(1)
     qkv = normal(kernels, length, (heads + 2 * kv_heads) * size, scale=3)  # the top of the scores then often moves
     blocks = random.Random(0).sample(range(70), 70)

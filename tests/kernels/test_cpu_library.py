@@ -88,7 +88,7 @@ def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     adapters = Adapters(kernels.allocate_adapters(matrix, [1], 1, 1), make_routing([0], 1, "cpu"))
     kernels.pack(random_quantised(1, 6, "int4", zeros=True, order=True))
     kernels.embed(matrix, index), kernels.linear(x, matrix, adapters=adapters), kernels.normalize(x, Norm(x[0], 0))
-    kernels.fill_pending(index, index), kernels.take_rows(x, index, x), kernels.add(x, x)
+    kernels.fill_pending(index, index), kernels.take_rows(x, index, x), kernels.add(x, x), kernels.scale(x, 2)
     kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), make_batch([range(1)], [[0]], 16, "cpu"))
     kernels.mask(x, index, index), kernels.sample(x, make_draws([{}], "cpu"), index)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import make_batch
-from tests.kernels.comparing import REFERENCE, assert_rows_close, moved, normal, skip_in_interpreter
+from tests.kernels.comparing import REFERENCE, assert_rows_close, make_sinks, moved, normal, skip_in_interpreter
 from tokenmill.kernels.operands import AttentionSpec
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -20,6 +20,7 @@ SHAPES = {
     "narrow": {"heads": 3, "kv_heads": 3, "size": 10},
     "window": {"heads": 7, "kv_heads": 1, "size": 96, "window": 37},
     "encoder": {"heads": 2, "kv_heads": 2, "size": 32, "causal": False},
+    "capped_sinks": {"heads": 6, "kv_heads": 2, "size": 64, "key_scale": 0.25, "soft_cap": 1.5, "sinks": make_sinks(6)},
 }
 
 
@@ -31,10 +32,10 @@ def fp8(request):
 class Layer:
     """One attention layer, whose cache begins as NaN codes. With no rotation, every path is given the same keys."""
 
-    def __init__(self, kernels, dtype, lengths, heads, kv_heads, size, block_size=16, rotary=None, **rest):
+    def __init__(self, kernels, dtype, lengths, heads, kv_heads, size, block_size=16, rotary=None, sinks=None, **rest):
         self.kernels, self.block_size = kernels, block_size
-        rotary = None if rotary is None else rotary.to(kernels.device)
-        self.spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, **rest)
+        rotary, sinks = (None if each is None else each.to(kernels.device) for each in (rotary, sinks))
+        self.spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, sinks=sinks, **rest)
         self.width = (heads + 2 * kv_heads) * size
         counts = [-(-length // block_size) for length in lengths]
         blocks = random.Random(0).sample(range(sum(counts) + 1), sum(counts))

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.kernels.comparing import (
     assert_rows_close,
     is_interpreted,
     make_norm,
+    make_sinks,
     moved,
     normal,
     skip_in_interpreter,
@@ -57,6 +59,28 @@ def test_normalize_and_add(kernels, kind, size):
     normed = kernels.normalize(moved(kernels, x), moved(kernels, norm))
     assert kernels.add(normed, moved(kernels, y)) is normed
     assert_rows_close(kernels, normed, REFERENCE.normalize(x, norm) + y)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("rms", 1152), ("layer", 7)])
+def test_add_normalized(kernels, kind, size):
+    x, y, norm = normal(kernels, 5, size, scale=3, mean=1), normal(kernels, 5, size), make_norm(kernels, kind, size)
+    residual, source = moved(kernels, y), moved(kernels, x)
+    assert kernels.add_normalized(residual, source, moved(kernels, norm)) is residual
+    assert_rows_close(kernels, residual, REFERENCE.normalize(x, norm) + y)
+    assert torch.equal(source.cpu().float(), x)
+
+
+@pytest.mark.parametrize(("factor", "soft_cap"), [(48, None), (1, 30), (0.37, 2.5)])
+def test_scale_activations_and_logits(kernels, factor, soft_cap):
+    x = normal(kernels, 3, 2077, scale=20)
+    activations = moved(kernels, x)
+    assert kernels.scale(activations, factor, soft_cap=soft_cap) is activations
+    assert_rows_close(kernels, activations, REFERENCE.scale(x.clone(), factor, soft_cap=soft_cap))
+
+    x[0, :6] = torch.tensor([0, 1e-3, 1e30, torch.inf, -torch.inf, torch.nan])
+    logits = kernels.scale(x.to(kernels.device, copy=True), factor, soft_cap=soft_cap)
+    expected = REFERENCE.scale(x.double(), factor, soft_cap=soft_cap).float()
+    torch.testing.assert_close(logits.cpu(), expected, atol=2e-5, rtol=2e-6, equal_nan=True)
 
 
 LINEAR_CASES = [
@@ -111,26 +135,35 @@ ATTENTION_CASES = {
     "window": {"heads": 3, "kv_heads": 1, "size": 64, "rotated": 64, "window": 37},
     "encoder": {"heads": 2, "kv_heads": 2, "size": 32, "causal": False},
     "encoder_window": {"heads": 2, "kv_heads": 1, "size": 32, "causal": False, "window": 20},
+    "capped": {"heads": 4, "kv_heads": 2, "size": 128, "rotated": 128, "soft_cap": 1.5},
+    "capped_window": {"heads": 2, "kv_heads": 1, "size": 256, "norm": "rms", "soft_cap": 50.0, "window": 37},
+    "sinks": {"heads": 16, "kv_heads": 2, "size": 64, "rotated": 64, "sinks": True},
+    "sinks_window": {"heads": 8, "kv_heads": 1, "size": 64, "rotated": 64, "sinks": True, "window": 128},
+    "capped_sinks": {"heads": 6, "kv_heads": 2, "size": 32, "soft_cap": 1.5, "sinks": True},
 }
-INTERPRETED_CASES = ["qwen3", "phi", "seven_to_one", "encoder", "encoder_window"]
+INTERPRETED_CASES = ["qwen3", "phi", "seven_to_one", "encoder", "encoder_window", "capped_sinks"]
 
 
 class Both:
     """One attention layer on the tuned kernels and on the reference, whose caches begin as NaN."""
 
-    def __init__(self, kernels, lengths, heads, kv_heads, size, rotated=0, norm=None, block_size=16, **masks):
+    def __init__(
+        self, kernels, lengths, heads, kv_heads, size, rotated=0, norm=None, block_size=16, sinks=False, **rest
+    ):
         self.kernels, self.block_size = kernels, block_size
         angles = torch.rand(max(lengths), rotated // 2) * math.tau
         rotary = torch.cat([angles.cos(), angles.sin()], 1) if rotated else None
         norms = make_norm(kernels, norm, size), make_norm(kernels, norm, size)
-        self.reference_spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, *norms, **masks)
-        rotary = rotary.to(kernels.device) if rotated else None
+        sinks = make_sinks(heads) if sinks else None
+        self.reference_spec = AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, *norms, sinks=sinks, **rest)
+        rotary, sinks = (None if each is None else each.to(kernels.device) for each in (rotary, sinks))
         self.spec = AttentionSpec(
-            heads, kv_heads, size, size**-0.5, rotary, *(moved(kernels, n) for n in norms), **masks
+            heads, kv_heads, size, size**-0.5, rotary, *(moved(kernels, n) for n in norms), sinks=sinks, **rest
         )
         counts = [-(-length // block_size) for length in lengths]
         blocks = random.Random(0).sample(range(sum(counts) + 2), sum(counts))
         self.tables = [[blocks.pop() for _ in range(count)] for count in counts]
+        self.unused_block = min(set(range(sum(counts) + 2)).difference(*self.tables))
         self.cache = kernels.allocate_cache(self.spec, sum(counts) + 2, block_size)
         self.reference_cache = REFERENCE.allocate_cache(self.spec, sum(counts) + 2, block_size)
         for cache in (self.cache, self.reference_cache):
@@ -185,7 +218,7 @@ def test_a_new_prompt_reads_keys_that_the_same_step_stores(kernels):
     layer.check_step({0: range(31, 32), 1: range(32, 33), 3: range(16, 21), 2: range(20)}, num_decoding=1)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window"])
+@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window", "capped", "sinks"])
 def test_a_few_tokens_at_once_on_a_long_context(kernels, case):
     skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and case == "nineteen_to_one")
     layer = Both(kernels, [430, 30], **ATTENTION_CASES[case] | ({"window": 300} if case == "window" else {}))
@@ -194,7 +227,7 @@ def test_a_few_tokens_at_once_on_a_long_context(kernels, case):
     layer.check_step({1: range(20, 21), 0: range(394, 430)}, num_decoding=1)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window"])
+@pytest.mark.parametrize("case", ["llama", "qwen3", "phi", "nineteen_to_one", "window", "capped_sinks"])
 def test_sequences_that_share_a_prefix(kernels, case):
     skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and case == "qwen3")
     count = 3 if is_interpreted(kernels) else 37
@@ -222,6 +255,33 @@ def test_a_long_step_of_prompts(kernels, heads, kv_heads, size, block_size):
     layer = Both(kernels, [1000, 700, 300, 1, 1100], heads, kv_heads, size, size, block_size=block_size)
     layer.check_step({0: range(999), 1: range(256), 2: range(200), 3: range(1)})
     layer.check_step({0: range(999, 1000), 1: range(256, 700), 2: range(200, 203), 4: range(1031)}, num_decoding=1)
+
+
+@pytest.mark.parametrize("case", ["capped", "capped_window", "sinks", "sinks_window"])
+def test_caps_and_sinks_on_long_contexts(kernels, case):
+    """Where a context is split between workers, its sink still counts once."""
+    skip_in_interpreter(kernels)
+    length = 1100 if kernels.device.type == "cpu" else 4100
+    layer = Both(kernels, [length + 3, 40], **ATTENTION_CASES[case], block_size=32)
+    layer.check_step({0: range(length), 1: range(30)})
+    layer.check_step({0: range(length, length + 1)}, num_decoding=1)
+    layer.check_step({1: range(30, 31), 0: range(length + 1, length + 3)}, num_decoding=1, padding=1)
+
+
+@pytest.mark.parametrize(("window", "block_size"), [(17, 16), (128, 48), (530, 16)])
+def test_blocks_behind_a_window_may_belong_to_others(kernels, window, block_size):
+    """Before each step, every entry that none of its queries sees is given a block of NaN."""
+    skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16 and window == 17)
+    start = window - 1 + 2 * block_size  # the first query's window begins with a block
+    cuts = list(
+        accumulate([1, 1, block_size - 3, 1, 70, 1, *[600, 1] * (kernels.device.type == "cuda")], initial=start)
+    )
+    layer = Both(kernels, [cuts[-1]], heads=4, kv_heads=2, size=64, window=window, block_size=block_size)
+    layer.fill({0: range(start)})
+    for first, end in pairwise(cuts):
+        behind = (first - window + 1) // block_size
+        layer.tables[0][:behind] = [layer.unused_block] * behind
+        layer.check_step({0: range(first, end)}, num_decoding=int(end - first == 1))
 
 
 @pytest.mark.parametrize(("token", "fault"), [(20, torch.nan), (22, torch.inf)])

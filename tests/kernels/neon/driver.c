@@ -20,6 +20,7 @@ static const struct {
 } operations[] = {
     NAMED(pack),      NAMED(pack_codes), NAMED(embed),            NAMED(fill_pending), NAMED(take_rows), NAMED(add),
     NAMED(normalize), NAMED(linear),     NAMED(rotate_and_store), NAMED(attend),       NAMED(sample),    NAMED(mask),
+    NAMED(scale),
 };
 
 int main(int argc, char **argv) {

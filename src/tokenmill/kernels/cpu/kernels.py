@@ -127,10 +127,15 @@ class CpuKernels(Kernels):
         self._call("add", len(x), x=x, y=y, size=x.shape[1])
         return x
 
+    def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
+        self._call("scale", len(x), x=x, factor=float(factor), soft_cap=float(soft_cap or 0), size=x.shape[1])
+        return x
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._empty(*x.shape)
-        self._call("normalize", len(x), x=x, norm=fields.of_norm(norm), out=out, size=x.shape[1])
-        return out
+        return self._normalize(x, norm, self._empty(*x.shape), accumulate=False)
+
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        return self._normalize(x, norm, residual, accumulate=True)
 
     def linear(
         self,
@@ -187,6 +192,8 @@ class CpuKernels(Kernels):
             qkv=qkv,
             num_heads=spec.num_heads,
             scale=float(spec.scale),
+            soft_cap=float(spec.soft_cap or 0),
+            sinks=spec.sinks,
             behind=window,
             ahead=1 if spec.causal else window,
             cache=fields.of_cache(cache, spec),
@@ -211,6 +218,10 @@ class CpuKernels(Kernels):
         self._call(
             "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
         )
+
+    def _normalize(self, x: Tensor, norm: Norm, out: Tensor, *, accumulate: bool) -> Tensor:
+        self._call("normalize", len(x), x=x, norm=fields.of_norm(norm), accumulate=accumulate, out=out, size=x.shape[1])
+        return out
 
     def _pack_into(self, matrix: Matrix, weight: Tensor) -> None:
         if weight.dtype not in DTYPES:

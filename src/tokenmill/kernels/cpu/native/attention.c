@@ -71,7 +71,8 @@ static void find_span(const Cache *cache, const Item *item, int64_t start, Span 
     const int64_t count = item->count;
     const Range visible = visible_to(item, 0, count);
     for (int page = 0; page < 2 * SPAN_PAGES; page++) {
-        // A page that is not visible may have no block, so the nearest visible one stands in for it.
+        // A page that is not visible may have no block, or behind a window another sequence's. Its entry is never read:
+        // the nearest visible page stands in for it.
         const uint32_t position = min(max(start + page * PAGE, visible.first), visible.end - 1);
         const uint32_t block_size = cache->block_size, block = item->blocks[position / block_size];
         span->pages[page] = page_offset(cache, block, item->kv_head, position % block_size);
@@ -106,6 +107,14 @@ static void score(const Cache *cache, const Span *span, Item *item) {
             else multiply_cached(tile->rows, queries, &channels, false, scores);
         }
     }
+}
+
+// The scores have been divided by the cap. It works on the same whole vectors as `weigh`.
+static void cap_scores(float cap, const Span *span, Item *item) {
+    for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++)
+        for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
+            for (int64_t key = tile->keys.first / LANES * LANES; key < tile->keys.end; key += LANES)
+                store(item->scores[q] + key, hyperbolic_tangent(load(item->scores[q] + key)) * cap);
 }
 
 // A tile takes the slots of its keys and no others, which may hold NaN. Reading values prefetches the next span's keys.
@@ -148,7 +157,8 @@ INLINE void prefetch_keys(const Cache *cache, const Span *span) {
 }
 
 // Leaves each query's softmax and output in the item.
-static void attend_segment(const Cache *cache, Item *item, int64_t segment) {
+static void attend_segment(const Attend *op, Item *item, int64_t segment) {
+    const Cache *cache = &op->cache;
     for (int64_t q = 0; q < item->count; q++) {
         item->softmax[q] = EMPTY_SOFTMAX;
         memset(item->outputs[q], 0, round_up(cache->head_size, 2 * LANES) * sizeof(float));
@@ -160,6 +170,7 @@ static void attend_segment(const Cache *cache, Item *item, int64_t segment) {
         find_span(cache, item, start, &span);
         if (start <= visible.first) prefetch_keys(cache, &span);
         score(cache, &span, item);
+        if (op->soft_cap) cap_scores(op->soft_cap, &span, item);
         for (const Tile *tile = span.tiles; tile < span.tiles + span.num_tiles; tile++)
             for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
                 weigh(&item->softmax[q], tile->keys, within_span(item->visible[q], start), item->scores[q],
@@ -176,7 +187,7 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     const int64_t qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
-    const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype);
+    const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype) / (op->soft_cap ? op->soft_cap : 1);
     item->count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);
     item->kv_head = run_number / step->num_runs;
     item->blocks = op->block_table + op->table_starts[run.sequence];
@@ -194,9 +205,10 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
 
 static float *result_at(const Attend *op, int64_t place) { return op->out + place * op->cache.head_size; }
 
+// A sink is a segment before all others, of one key whose value is zero.
 static Tally begin_result(const Attend *op, int64_t place) {
     memset(result_at(op, place), 0, op->cache.head_size * sizeof(float));
-    return EMPTY_TALLY;
+    return op->sinks ? (Tally){op->sinks[place % op->num_heads], 1} : EMPTY_TALLY;
 }
 
 static void finish_result(const Attend *op, int64_t place, Tally tally) {
@@ -213,7 +225,7 @@ static void attend_run(const void *context, int64_t run_number, Thread thread) {
     Tally tallies[MAX_QUERIES];
     for (int64_t q = 0; q < item->count; q++) tallies[q] = begin_result(op, item->places[q]);
     for (int64_t segment = visible.first / SEGMENT; segment * SEGMENT < visible.end; segment++) {
-        attend_segment(&op->cache, item, segment);
+        attend_segment(op, item, segment);
         for (int64_t q = 0; q < item->count; q++)
             fold(&tallies[q], result_at(op, item->places[q]), tally_of(&item->softmax[q]), item->outputs[q],
                  op->cache.head_size);
@@ -230,7 +242,7 @@ static void attend_segment_of_run(const void *context, int64_t number, Thread th
     const Step *step = context;
     const int64_t segment = number % step->segments;
     Item *item = prepare_item(step, number / step->segments, thread.scratch);
-    attend_segment(&step->op->cache, item, segment);
+    attend_segment(step->op, item, segment);
     for (int64_t q = 0; q < item->count; q++) {
         Partial *partial = partial_at(step, item->places[q], segment);
         partial->tally = tally_of(&item->softmax[q]);

@@ -30,6 +30,14 @@ INLINE floats sigmoid(floats x) {
     return where(x < 0.0f, small, splat(1)) / (1.0f + small);
 }
 
+// Near 0 the quotient would lose the low bits, which a large soft cap brings back up, so Cephes's polynomial takes over.
+INLINE floats hyperbolic_tangent(floats x) {
+    static const float fitted[] = {-5.70498873e-3f, 2.06390888e-2f, -5.37397156e-2f, 1.33314422e-1f, -3.33332819e-1f};
+    const floats small = exponential(-2.0f * absolute(x)), far = (1.0f - small) / (1.0f + small);
+    const floats near = multiply_add(polynomial(x * x, fitted, 5) * (x * x), x, x);
+    return where(absolute(x) < 0.625f, near, where(x < 0.0f, -far, far));
+}
+
 // The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf.
 INLINE floats normal_cdf(floats x) {
     static const float fitted[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};

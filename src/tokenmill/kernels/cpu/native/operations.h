@@ -127,8 +127,16 @@ typedef struct {
 } Add;
 
 typedef struct {
+    float *x;
+    double factor;
+    double soft_cap;  // 0: there is none
+    int64_t size;
+} Scale;
+
+typedef struct {
     const float *x;
     Norm norm;
+    int64_t accumulate;  // add to `out`, which is the residual
     float *out;
     int64_t size;
 } Normalize;
@@ -161,6 +169,8 @@ typedef struct {
     const float *qkv;  // after rotate_and_store
     int64_t num_heads;
     double scale;
+    double soft_cap;     // 0: there is none
+    const float *sinks;  // or null
     int64_t behind;  // a query at p sees the keys after p - behind and before p + ahead
     int64_t ahead;
     Cache cache;
@@ -191,8 +201,8 @@ typedef struct {
 
 // Each takes the struct of its name.
 typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
-EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_normalize, op_linear,
-    op_rotate_and_store, op_attend, op_mask, op_sample;
+EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_scale, op_normalize,
+    op_linear, op_rotate_and_store, op_attend, op_mask, op_sample;
 
 typedef struct {
     Operation *operation;

@@ -1,4 +1,5 @@
 // The small operations that work on whole rows.
+#include "elementary.h"
 #include "norm.h"
 
 void op_fill_pending(Pool *pool, const void *arguments, int64_t rows) {
@@ -47,10 +48,29 @@ static void add_row(const void *arguments, int64_t row, Thread thread) {
 
 void op_add(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, add_row, arguments); }
 
+static void scale_row(const void *arguments, int64_t row, Thread thread) {
+    (void)thread;
+    const Scale *op = arguments;
+    const float cap = op->soft_cap, factor = cap ? op->factor / op->soft_cap : op->factor;
+    float *x = op->x + row * op->size;
+    for (int64_t i = 0, left = op->size; left > 0; i += LANES, left -= LANES) {
+        const floats scaled = load_first(x + i, left) * factor;
+        store_first(x + i, cap ? hyperbolic_tangent(scaled) * cap : scaled, left);
+    }
+}
+
+void op_scale(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, scale_row, arguments); }
+
 static void normalize(const void *arguments, int64_t row, Thread thread) {
     (void)thread;
     const Normalize *op = arguments;
-    normalize_row(&op->norm, op->x + row * op->size, op->out + row * op->size, op->size);
+    const float *x = op->x + row * op->size;
+    float *out = op->out + row * op->size;
+    const Moments moments = moments_of(&op->norm, x, op->size);
+    for (int64_t i = 0, left = op->size; left > 0; i += LANES, left -= LANES) {
+        const floats y = normalized(&op->norm, moments, x, i, op->size);
+        store_first(out + i, op->accumulate ? y + load_first(out + i, left) : y, left);
+    }
 }
 
 void op_normalize(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, normalize, arguments); }
