@@ -129,7 +129,7 @@ def test_qwen_windows(entries, windows):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*llama, qwen2"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*llama, .*qwen2"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
@@ -146,7 +146,7 @@ def test_qwen_windows(entries, windows):
         ({"sliding_window": 16}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "longrope"}}, "short_factor"),
         ({"rope_scaling": {"type": "linear"}}, "needs a factor"),
         ({"rope_scaling": {"factor": 2.0}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 0.5}}, "factor"),
@@ -155,7 +155,10 @@ def test_qwen_windows(entries, windows):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
         ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross_attention"),
         ({"model_type": "qwen3", "architectures": None, "layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ({"model_type": "qwen3", "architectures": None, "layer_types": ["sliding_attention"] * 2}, "use_sliding"),
+        (
+            {"model_type": "qwen3", "architectures": None, "layer_types": ["sliding_attention"] * 2},
+            "sliding_window that is in use",
+        ),
         ({"model_type": "qwen3", "architectures": None, "layer_types": ["full_attention"]}, "each of the 2"),
     ],
 )

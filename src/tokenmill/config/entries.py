@@ -17,6 +17,12 @@ class Entries:
         self.remedy = remedy
         self.keys_read: set[str] = set()
 
+    def with_values(self, values: Mapping[str, Any]) -> "Entries":
+        """The same file, respelt. What is read there counts as read here."""
+        respelt = Entries(values, self.origin, self.remedy)
+        respelt.keys_read = self.keys_read
+        return respelt
+
     def get(self, key: str, kind: kinds.Kind | None = None, default: Any = None) -> Any:
         self.keys_read.add(key)
         value = self.values.get(key)

@@ -23,12 +23,14 @@ class RotaryConfig:
     theta: float
     scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
-    trained_length: int = 0  # the context before scaling: dynamic, llama3 and yarn
+    trained_length: int = 0  # the context before scaling: dynamic, llama3, yarn and longrope
     low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
     beta_fast: float = 32.0  # yarn
     beta_slow: float = 1.0
     truncate: bool = True
+    short_factors: tuple[float, ...] = ()  # longrope: each divides the frequency of one pair of channels
+    long_factors: tuple[float, ...] = ()
     attention_factor: float = 1.0  # multiplies cosines and sines
 
     @property
@@ -71,6 +73,7 @@ class ModelConfig:
     quantise_to: OnLoad | None = None  # what its ordinary matrices become while they load
     experts: ExpertsConfig | None = None
     pooler: Pooler | None = None  # with it, the model gives vectors or scores and has no lm_head
+    gated_mlp: bool = False
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
     mlp_bias: bool = False  # Llama; for OPT, enable_bias
     qk_layernorm: bool = False  # Phi

@@ -8,6 +8,7 @@ from typing import Literal
 Layout = Literal["awq", "gptq", "gptq_v2", "packed_integers", "bytes", "packed_fp4", "modelopt_fp4", "bitsandbytes"]
 OnLoad = Literal["int4", "int8", "fp8"]
 HEAD = "lm_head"
+MXFP4_GROUP = 32
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ _SHARED_KEYS = ("rope_theta", "partial_rotary_factor")
 _SCALING_KEYS = {
     *("rope_type", "type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_fast", "beta_slow", "truncate", "attention_factor", "attn_factor", "mscale", "mscale_all_dim", "finetuned"),
+    *("short_factor", "long_factor"),
 }
-_SCALINGS = kinds.choice("default", "linear", "dynamic", "llama3", "yarn")
+_SCALINGS = kinds.choice("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_FACTORS = kinds.Kind("a list of positive numbers", lambda values: tuple(map(kinds.POSITIVE_NUMBER.normalise, values)))
 
 
 def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def read_rotary(config: Entries, size: int, max_positions: int) -> tuple[RotaryConfig, int]:
+def read_rotary(config: Entries, size: int, max_positions: int, theta: float = 10000.0) -> tuple[RotaryConfig, int]:
     """The rotation of `size` channels, and the context length that its scaling gives."""
     if size < 2 or size % 2:
         raise config.error(
@@ -43,7 +45,7 @@ def read_rotary(config: Entries, size: int, max_positions: int) -> tuple[RotaryC
     for key in sorted(values.keys() - _SCALING_KEYS):
         entries.require_neutral(key)
 
-    rotary = RotaryConfig(size=size, theta=config.number("rope_theta", 10000.0), scaling=scaling)
+    rotary = RotaryConfig(size=size, theta=config.number("rope_theta", theta), scaling=scaling)
     if rotary.theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {rotary.theta}")
     if scaling == "default":
@@ -54,6 +56,8 @@ def read_rotary(config: Entries, size: int, max_positions: int) -> tuple[RotaryC
     trained_length = config.count(
         "original_max_position_embeddings", entries.count("original_max_position_embeddings", max_positions)
     )
+    if scaling == "longrope":
+        return _with_longrope(rotary, entries, trained_length, max_positions), max_positions
     if entries.get("factor") is None and scaling != "yarn":
         raise entries.error(f"{scaling} scaling needs a factor")
     factor = entries.number("factor", max_positions / trained_length)
@@ -78,6 +82,25 @@ def _with_llama3(rotary: RotaryConfig, entries: Entries) -> RotaryConfig:
     if not 0 < low < high:
         raise entries.error("llama3 scaling needs a low_freq_factor and a greater high_freq_factor")
     return dataclasses.replace(rotary, low_freq_factor=low, high_freq_factor=high)
+
+
+def _with_longrope(rotary: RotaryConfig, entries: Entries, trained_length: int, max_positions: int) -> RotaryConfig:
+    def factors(key: str) -> tuple[float, ...]:
+        values: tuple[float, ...] = entries.get(key, _FACTORS, ())
+        if len(values) != rotary.size // 2:
+            raise entries.error(f"{key} must list {rotary.size // 2} numbers, one for each pair of rotated channels")
+        return values
+
+    if trained_length < 2:
+        raise entries.error("longrope scaling needs an original_max_position_embeddings above 1")
+    factor = max(entries.number("factor", max_positions / trained_length), 1)
+    return dataclasses.replace(
+        rotary,
+        trained_length=trained_length,
+        short_factors=factors("short_factor"),
+        long_factors=factors("long_factor"),
+        attention_factor=entries.number("attention_factor", math.sqrt(1 + math.log(factor, trained_length))),
+    )
 
 
 def _with_yarn(rotary: RotaryConfig, entries: Entries) -> RotaryConfig:

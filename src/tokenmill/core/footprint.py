@@ -11,26 +11,40 @@ from tokenmill.runner.scores import MAX_LOGITS
 LIBRARY_BYTES = 2**28  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
 
 
-def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
-    """A lower estimate: it leaves out zero points, and takes a mix of schemes for its smallest."""
+def weight_bytes(model: ModelConfig, dtype: torch.dtype, experts_read: float | None = None) -> int:
+    """A lower estimate: it leaves out zero points and routers, and takes a mix of schemes for its smallest.
 
-    def matrix_bytes(rows: int, scheme: Scheme | None) -> int:
-        weights = rows * model.hidden_size
+    With `experts_read`, only so many of each layer's experts count.
+    """
+
+    def matrix_bytes(rows: float, scheme: Scheme | None) -> int:
+        weights = int(rows * model.hidden_size)
         if scheme is None:
             return weights * dtype.itemsize
         return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
 
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    layers = matrix_bytes(
-        model.num_layers * (attention + _mlp_rows(model) + model.intermediate_size), layer_scheme(model)
-    )
+    dense_rows = model.num_layers * attention + _num_mlps(model) * (_mlp_rows(model) + model.intermediate_size)
+    layers = matrix_bytes(dense_rows, _dense_scheme(model))
+    if experts := model.experts:
+        count = len(experts.layers) * (experts_read or experts.count)
+        layers += matrix_bytes(count * 3 * experts.intermediate_size, layer_scheme(model))
     embedding = 0 if model.tie_word_embeddings else matrix_bytes(model.vocab_size, None)
     return layers + embedding + matrix_bytes(model.vocab_size, _head_scheme(model))
 
 
+def _num_mlps(model: ModelConfig) -> int:
+    return model.num_layers - (len(model.experts.layers) if model.experts else 0)
+
+
 def _mlp_rows(model: ModelConfig) -> int:
-    """Of the MLP's first matrix. SiLU goes with a gate."""
-    return (2 if model.activation == "silu" else 1) * model.intermediate_size
+    """Of the MLP's first matrix."""
+    return (2 if model.gated_mlp else 1) * model.intermediate_size if _num_mlps(model) else 0
+
+
+def _dense_scheme(model: ModelConfig) -> Scheme | None:
+    """Of the layers' matrices other than experts."""
+    return None if model.quantisation and model.quantisation.method == "mxfp4" else layer_scheme(model)
 
 
 def layer_scheme(model: ModelConfig) -> Scheme | None:
@@ -51,7 +65,7 @@ def step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards:
     """An upper estimate of what the largest step needs beside the weights and the cache."""
     attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
     streams = 3 + 2 * (limits.num_stages > 1) + 3 * num_shards * (num_shards > 1)  # with the seams and gathered terms
-    each_token = streams * model.hidden_size + (attention + 3 * model.intermediate_size) // num_shards
+    each_token = streams * model.hidden_size + attention // num_shards + _mlp_activations(model, num_shards)
     rows = min(limits.max_draws, limits.max_num_batched_tokens)
     # Logits: the recorded head's, the unrecorded one's and their edited copy; then those being scored, thrice over.
     # Shards also hold them as they were gathered.
@@ -66,8 +80,17 @@ def step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards:
     return activations + logits + (on_gpu if kernels.device.type == "cuda" else 0)
 
 
+def _mlp_activations(model: ModelConfig, num_shards: int) -> int:
+    """The numbers that a token has within an MLP, or within its experts and their router."""
+    dense, experts = 3 * model.intermediate_size // num_shards if _num_mlps(model) else 0, model.experts
+    if experts is None:
+        return dense
+    chosen = experts.num_chosen * (experts.intermediate_size // num_shards + model.hidden_size)
+    return max(dense, chosen + 2 * experts.count)
+
+
 def _largest_quantised_matrix(model: ModelConfig) -> int:
     """In weights. A long step unpacks one matrix at a time for cuBLAS."""
     qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_size
-    layer_rows = max(qkv_rows, _mlp_rows(model)) if layer_scheme(model) else 0
+    layer_rows = max(qkv_rows, _mlp_rows(model)) if _dense_scheme(model) else 0
     return model.hidden_size * max(layer_rows, model.vocab_size if _head_scheme(model) else 0)

@@ -70,6 +70,10 @@ class Quantised:
             order=None if self.order is None else self.order[kept_columns],
         )
 
+    def take_rows(self, rows: Tensor) -> "Quantised":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
     def regrouped(self, group_size: int) -> "Quantised":
         """The same weights in groups of `group_size`, each of which must lie within one of the present groups."""
         parents = torch.arange(0, self.shape[1], group_size, device=self.codes.device) // self.group_size

@@ -1,7 +1,7 @@
 """A dimension of a matrix, and the part of it that this rank holds."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from tokenmill.parallel import Group
 
@@ -49,13 +49,17 @@ class Axis:
     def is_whole(self) -> bool:
         return self.num_held == self.size
 
+    @classmethod
+    def joined(cls, *axes: "Axis") -> "Axis":
+        """Of a module that stacks these."""
+        *starts, size = accumulate((axis.size for axis in axes), initial=0)
+        if all(axis.is_whole for axis in axes):
+            return cls.of(size)
+        pairs = zip(starts, axes, strict=True)
+        return cls(size, tuple(range(at + run.start, at + run.stop) for at, axis in pairs for run in axis.held))
+
     def repeated(self, times: int) -> "Axis":
-        if self.is_whole:
-            return Axis.of(times * self.size)
-        starts = range(0, times * self.size, self.size)
-        return Axis(
-            times * self.size, tuple(range(at + run.start, at + run.stop) for at in starts for run in self.held)
-        )
+        return Axis.joined(*[self] * times)
 
     def emptied(self) -> "Axis":
         return Axis(self.size, (range(0),))

@@ -1,6 +1,6 @@
 """Attention, the MLP, and the ways in which a decoder layer joins them.
 
-`hidden` is the residual stream, [tokens, hidden size]. Each block adds its result to it in place.
+`hidden` is the residual stream, [tokens, hidden size]. A block adds its result to `add_to` in place, if given.
 """
 
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Norm, Routing
+from tokenmill.kernels.operands import AttentionSpec, Batch, Experts, KVCache, Norm
 from tokenmill.layers.linear import Linear
 
 
@@ -19,7 +19,7 @@ class Attention:
     spec: AttentionSpec
     output: Linear
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: Batch, *, add_to: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, cache: KVCache, batch: Batch, *, add_to: Tensor | None) -> Tensor:
         attended = self.kernels.attend(self.qkv(x, batch.routing), self.spec, cache, batch)
         return self.output(attended, batch.routing, add_to=add_to)
 
@@ -29,20 +29,32 @@ class Mlp:
     up: Linear  # with its activation, and its gates if it has any
     down: Linear
 
-    def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor) -> Tensor:
-        return self.down(self.up(x, routing), routing, add_to=add_to)
+    def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor:
+        return self.down(self.up(x, batch.routing), batch.routing, add_to=add_to)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Experts, in the place of an MLP."""
+
+    kernels: Kernels
+    experts: Experts
+    norm: Norm
+
+    def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor:
+        return self.kernels.mix_experts(x, self.experts, batch, norm=self.norm, residual=add_to)
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Attention, then the MLP. Their norms are those of `attention.qkv` and `mlp.up`."""
+    """Attention, then the MLP. Each has within it the norm that comes before it."""
 
     attention: Attention
-    mlp: Mlp
+    mlp: Mlp | Mixture
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         hidden = self.attention(hidden, cache, batch, add_to=hidden)
-        return self.mlp(hidden, batch.routing, add_to=hidden)
+        return self.mlp(hidden, batch, add_to=hidden)
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class ParallelLayer(DecoderLayer):
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         x = self.kernels.normalize(hidden, self.norm)
-        return self.mlp(x, batch.routing, add_to=self.attention(x, cache, batch, add_to=hidden))
+        return self.mlp(x, batch, add_to=self.attention(x, cache, batch, add_to=hidden))
 
 
 @dataclass(frozen=True)
@@ -67,4 +79,18 @@ class PostNormLayer(DecoderLayer):
 
     def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         hidden = self.kernels.normalize(self.attention(hidden, cache, batch, add_to=hidden), self.attention_norm)
-        return self.kernels.normalize(self.mlp(hidden, batch.routing, add_to=hidden), self.mlp_norm)
+        return self.kernels.normalize(self.mlp(hidden, batch, add_to=hidden), self.mlp_norm)
+
+
+@dataclass(frozen=True)
+class SandwichLayer(DecoderLayer):
+    """Each block's result is normalised too, before it joins the residual stream."""
+
+    kernels: Kernels
+    attention_norm: Norm
+    mlp_norm: Norm
+
+    def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        attended = self.attention(hidden, cache, batch, add_to=None)
+        hidden = self.kernels.add_normalized(hidden, attended, self.attention_norm)
+        return self.kernels.add_normalized(hidden, self.mlp(hidden, batch, add_to=None), self.mlp_norm)

@@ -14,6 +14,8 @@ class Rotary:
     Under dynamic scaling a token's frequencies depend on the length of the sequence when it is computed. For a
     generated token that is p + 1, which the table covers. For a prompt beyond the trained length it is the prompt's
     length, so such tokens get rows of their own, step by step, from a spare part at the table's end.
+
+    Under LongRoPE, row p has the short factors and row `first_long_row + p` the long ones.
     """
 
     def __init__(self, config: RotaryConfig, length: int, max_step_tokens: int, device: torch.device) -> None:
@@ -21,8 +23,13 @@ class Rotary:
         self._length = length
         self._device = device
         self.depends_on_prompt = config.stretches(length)
+        self.first_long_row = length if config.scaling == "longrope" else 0
         positions = torch.arange(length + (max_step_tokens if self.depends_on_prompt else 0), device=device)
-        self.table = self._rows(positions, positions + 1)
+        if config.switch_length is None:
+            self.table = self._rows(positions, positions + 1)
+        else:
+            lengths = torch.tensor([[1], [config.switch_length + 1]], device=device)
+            self.table = torch.cat([self._rows(positions, each) for each in lengths])
 
     def is_stretched(self, prompt_length: int) -> bool:
         return self._config.stretches(prompt_length)
@@ -39,7 +46,7 @@ class Rotary:
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self._config.attention_factor)
 
     def _frequencies(self, sequence_lengths: Tensor) -> Tensor:
-        """Radians a position, for each pair of channels: [pairs], or under dynamic scaling [lengths, pairs]."""
+        """Radians a position, for each pair of channels: [pairs], or [lengths, pairs] where the length matters."""
         config = self._config
         pairs = torch.arange(config.size // 2, device=self._device, dtype=torch.float32)
         exponents = 2 * pairs / config.size
@@ -47,6 +54,12 @@ class Rotary:
             excess = sequence_lengths.double().clamp(min=config.trained_length) / config.trained_length - 1
             theta = config.theta * (1 + config.factor * excess) ** (config.size / (config.size - 2))
             return torch.reciprocal(theta.float()[:, None] ** exponents)
+        if config.scaling == "longrope":
+            short, long = torch.tensor(
+                [config.short_factors, config.long_factors], device=self._device, dtype=torch.float32
+            )
+            factors = torch.where(sequence_lengths[:, None] > config.trained_length, long, short)
+            return torch.reciprocal(factors * config.theta**exponents)
         plain = torch.reciprocal(config.theta**exponents)
         if config.scaling == "default":
             return plain

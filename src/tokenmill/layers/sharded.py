@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenmill.kernels.operands import Routing
+from tokenmill.kernels.operands import Batch, Routing
+from tokenmill.layers.blocks import Mixture
 from tokenmill.layers.linear import Embedding, Head, Linear
 from tokenmill.parallel import Group
 
@@ -34,6 +35,17 @@ class ReorderedLinear(SummedLinear):
     def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor | None = None) -> Tensor:
         own = self.shards.join_columns(x, self.widths).index_select(1, self.order)
         return super().__call__(own, routing, add_to=add_to)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummedMixture(Mixture):
+    """Each rank has the whole router, and a part of every expert's inner size."""
+
+    shards: Group
+
+    def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor:
+        total = self.shards.sum(super().__call__(x, batch, add_to=None))
+        return total if add_to is None else self.kernels.add(add_to, total)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,20 @@
 """What several families have in common."""
 
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import AttentionSpec, Norm
 from tokenmill.layers.axis import Axis
-from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp
+from tokenmill.layers.blocks import Attention, DecoderLayer, Mixture, Mlp
 from tokenmill.layers.decoder import Decoder
 from tokenmill.models.loader import Weights
 from tokenmill.weights.quantised.cache_scales import read_cache_scales
 
 ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+_Built = TypeVar("_Built")
+Block = Callable[[int, Weights, Norm], _Built]  # builds one from its layer's number and weights, and the norm before it
 
 
 def attention_spec(
@@ -42,34 +48,54 @@ def qkv_projections(weights: Weights) -> dict[str, Axis]:
     return {"q_proj": weights.queries, "k_proj": weights.keys, "v_proj": weights.keys}
 
 
-def llama_style(
-    config: ModelConfig, weights: Weights, *, qkv_bias: bool, output_bias: bool, mlp_bias: bool, qk_norm: bool
-) -> Decoder:
-    """RMSNorm before rotary attention and before a gated MLP."""
-    model = weights.below_optional("model")
-    hidden, inner, eps = config.hidden_size, weights.inner, config.norm_eps
+def self_attention(
+    weights: Weights,
+    spec: AttentionSpec,
+    norm: Norm,
+    *,
+    qkv_bias: bool,
+    output_bias: bool,
+    qkv: Mapping[str, Axis] | None = None,
+) -> Attention:
+    """`weights` are those of the attention module."""
+    hidden = weights.config.hidden_size
+    return Attention(
+        weights.kernels,
+        weights.linear(qkv or qkv_projections(weights), hidden, bias=qkv_bias, norm=norm),
+        spec,
+        weights.linear({"o_proj": hidden}, weights.queries, bias=output_bias),
+    )
 
-    def attention(index: int, scope: Weights, norm: Norm) -> Attention:
-        query_norm = scope.rms_norm("q_norm", config.head_size, eps) if qk_norm else None
-        key_norm = scope.rms_norm("k_norm", config.head_size, eps) if qk_norm else None
-        return Attention(
-            weights.kernels,
-            scope.linear(qkv_projections(scope), hidden, bias=qkv_bias, norm=norm),
-            attention_spec(config, scope, index, query_norm=query_norm, key_norm=key_norm),
-            scope.linear({"o_proj": hidden}, scope.queries, bias=output_bias),
-        )
 
-    def mlp(scope: Weights, norm: Norm) -> Mlp:
-        halves = {"gate_proj": inner, "up_proj": inner}
-        return Mlp(
-            scope.linear(halves, hidden, bias=mlp_bias, norm=norm, activation=config.activation, gated=True),
-            scope.linear({"down_proj": hidden}, inner, bias=mlp_bias),
-        )
+def gated_mlp(weights: Weights, norm: Norm, *, bias: bool = False, halves: Mapping[str, Axis] | None = None) -> Mlp:
+    """`weights` are those of the MLP's module."""
+    config, inner = weights.config, weights.inner
+    halves = halves or {"gate_proj": inner, "up_proj": inner}
+    return Mlp(
+        weights.linear(halves, config.hidden_size, bias=bias, norm=norm, activation=config.activation, gated=True),
+        weights.linear({"down_proj": config.hidden_size}, inner, bias=bias),
+    )
+
+
+def llama_attention(*, qkv_bias: bool, output_bias: bool, qk_norm: bool) -> Block[Attention]:
+    def attention(index: int, layer: Weights, norm: Norm) -> Attention:
+        config, scope = layer.config, layer / "self_attn"
+        query_norm = scope.rms_norm("q_norm", config.head_size, config.norm_eps) if qk_norm else None
+        key_norm = scope.rms_norm("k_norm", config.head_size, config.norm_eps) if qk_norm else None
+        spec = attention_spec(config, scope, index, query_norm=query_norm, key_norm=key_norm)
+        return self_attention(scope, spec, norm, qkv_bias=qkv_bias, output_bias=output_bias)
+
+    return attention
+
+
+def pre_norm_decoder(weights: Weights, attention: Block[Attention], mlp: Block[Mlp | Mixture]) -> Decoder:
+    """RMSNorm before each block and before the head, under Llama's names."""
+    model, hidden, eps = weights.below_optional("model"), weights.config.hidden_size, weights.config.norm_eps
 
     def layer(index: int, scope: Weights) -> DecoderLayer:
         return DecoderLayer(
-            attention(index, scope / "self_attn", scope.rms_norm("input_layernorm", hidden, eps)),
-            mlp(scope / "mlp", scope.rms_norm("post_attention_layernorm", hidden, eps)),
+            attention(index, scope, scope.rms_norm("input_layernorm", hidden, eps)),
+            mlp(index, scope, scope.rms_norm("post_attention_layernorm", hidden, eps)),
         )
 
     tokens, head = model.vocabulary("embed_tokens")
@@ -79,3 +105,11 @@ def llama_style(
         logits=head.after(model.rms_norm("norm", hidden, eps)),
         rotary=weights.rotary,
     )
+
+
+def llama_style(
+    config: ModelConfig, weights: Weights, *, qkv_bias: bool, output_bias: bool, mlp_bias: bool, qk_norm: bool
+) -> Decoder:
+    """RMSNorm before rotary attention and before a gated MLP."""
+    attention = llama_attention(qkv_bias=qkv_bias, output_bias=output_bias, qk_norm=qk_norm)
+    return pre_norm_decoder(weights, attention, lambda _, layer, norm: gated_mlp(layer / "mlp", norm, bias=mlp_bias))

@@ -28,6 +28,8 @@ from tokenmill.weights.quantised.on_load import as_configured, read_as_configure
 from tokenmill.weights.quantised.stacking import stack
 from tokenmill.weights.window import Window
 
+NOT_HELD = Matrix(torch.empty(0), 0, 0)  # in the place of another stage's matrix
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -86,9 +88,9 @@ class Weights:
         transposed: bool = False,
     ) -> Linear:
         """One layer from the named modules, each with its outputs, stacked in that order."""
-        rows, columns = {name: self._axis(size) for name, size in outputs.items()}, Axis.of(inputs)
-        parts = [part for name, axis in rows.items() for part in self._read_matrix(name, axis, columns, transposed)]
-        biases = torch.cat([self._read(f"{name}.bias", axis) for name, axis in rows.items()]) if bias else None
+        rows, columns = {name: self.held(size) for name, size in outputs.items()}, Axis.of(inputs)
+        parts = [part for name, axis in rows.items() for part in self.read_matrix(name, axis, columns, transposed)]
+        biases = torch.cat([self.read(f"{name}.bias", axis) for name, axis in rows.items()]) if bias else None
         weight, order, shards = stack(parts, self.kernels.device), None, self.peers.shards
         if not columns.is_whole:
             assert norm is None and activation is None
@@ -105,7 +107,7 @@ class Weights:
         return ReorderedLinear(self.kernels, matrix, slots=slots, shards=shards, widths=columns.widths, order=order)
 
     def embedding(self, name: str, rows: int, size: int, *, skipped_rows: int = 0) -> Embedding:
-        table = self._read(f"{name}.weight", skipped_rows + rows, size)
+        table = self.read(f"{name}.weight", skipped_rows + rows, size)
         return Embedding(self.kernels, self.kernels.pack(table[skipped_rows:]))
 
     def vocabulary(self, name: str, *, size: int | None = None, head_bias: bool = False) -> tuple[Embedding, Head]:
@@ -113,9 +115,9 @@ class Weights:
         shards, stages = self.peers.shards, self.peers.stages
         tokens, width = Axis.shared_out(self.config.vocab_size, shards), Axis.of(size or self.config.hidden_size)
         first, last = replace(self, is_held=stages.is_first), replace(self, prefix="", is_held=stages.is_last)
-        table_rows, head_rows = first._axis(tokens), last._axis(tokens)
+        table_rows, head_rows = first.held(tokens), last.held(tokens)
         if self.config.pooler is not None:
-            table, head = self._pack(self._read(f"{name}.weight", table_rows, width.size)), None
+            table, head = self._pack(self.read(f"{name}.weight", table_rows, width.size)), None
         elif self.config.tie_word_embeddings:
             needed = table_rows if stages.is_first else head_rows
             table, head = self._vocabulary_matrices(name, needed, needed, width, head_bias)
@@ -132,50 +134,26 @@ class Weights:
             return embedding, Head(self.kernels, head, slots=head_slots)
         return embedding, ShardedHead(self.kernels, head, slots=head_slots, shards=shards, widths=tokens.widths)
 
-    def rms_norm(self, name: str, size: int, eps: float) -> Norm:
-        return Norm(self._vector(self._read(f"{name}.weight", size)), eps)
+    def rms_norm(self, name: str, size: int, eps: float, *, offset: float = 0.0) -> Norm:
+        """Its gain is the stored weight plus `offset`."""
+        gain = self.read(f"{name}.weight", size)
+        return Norm(self._vector(gain.float() + offset if offset else gain), eps)
 
     def layer_norm(self, name: str, size: int, eps: float, *, affine: bool = True) -> Norm:
         if not affine:
             return Norm(self._vector(torch.ones(size)), eps, centered=True)
-        gain, bias = (self._vector(self._read(f"{name}.{part}", size)) for part in ("weight", "bias"))
+        gain, bias = (self._vector(self.read(f"{name}.{part}", size)) for part in ("weight", "bias"))
         return Norm(gain, eps, bias, centered=True)
 
-    def _vocabulary_matrices(
-        self, name: str, table_rows: Axis, head_rows: Axis, width: Axis, head_bias: bool
-    ) -> tuple[Matrix, Matrix]:
-        """Where they are tied, a checkpoint may hold either."""
-        root, config, head = replace(self, prefix=""), self.config, None
-        if self.checkpoint.has_matrix("lm_head") or not config.tie_word_embeddings:
-            (head,) = root._read_matrix("lm_head", head_rows, width)
-        if head is not None and config.tie_word_embeddings and not self.checkpoint.has_matrix(self.prefix + name):
-            table = head
-        else:
-            table = self._read(f"{name}.weight", table_rows, width.size)
-        tied = config.tie_word_embeddings and (head is None or head is table or _are_equal(head, table))
-        if config.tie_word_embeddings and not tied and head_rows.num_held:
-            logger.warning(
-                "config.json ties lm_head to the embeddings, but their weights differ: using both as stored."
-            )
-        bias = root._read("lm_head.bias", head_rows) if head_bias else None
-        weight = as_configured(table if head is None else head, config, self.kernels.device, is_head=True)
-        matrix = self._pack(weight, bias)
-        return replace(matrix, bias=None) if tied else self._pack(table), matrix
-
-    def _axis(self, size: int | Axis) -> Axis:
+    def held(self, size: int | Axis) -> Axis:
         return Axis.of(size) if self.is_held else Axis.of(size).emptied()
 
-    def _slots(self, matrix: Matrix, targets: Mapping[str, Target]) -> AdapterSlots | None:
-        if self.bank is None:
-            return None
-        return self.bank.allocate(matrix, {self.prefix + name: each for name, each in targets.items()})
-
-    def _read(self, name: str, rows: int | Axis, *columns: int) -> Tensor:
-        axis, read = self._axis(rows), partial(self.checkpoint.read, self.prefix + name)
+    def read(self, name: str, rows: int | Axis, *columns: int) -> Tensor:
+        axis, read = self.held(rows), partial(self.checkpoint.read, self.prefix + name)
         parts = [read((axis.size, *columns), None if axis.is_whole else run) for run in axis.held]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _read_matrix(self, name: str, rows: Axis, columns: Axis, transposed: bool = False) -> list[Tensor | Quantised]:
+    def read_matrix(self, name: str, rows: Axis, columns: Axis, transposed: bool = False) -> list[Tensor | Quantised]:
         """One for each run of rows."""
         module = (self.prefix + name, rows.size, columns.size)
         if rows.is_whole and columns.is_whole:
@@ -185,8 +163,34 @@ class Weights:
             return [self.checkpoint.read_matrix(*module, transposed=transposed, window=each) for each in windows]
         return [read_as_configured(self.checkpoint, self.config, *module, transposed=transposed, window=windows[0])]
 
+    def _vocabulary_matrices(
+        self, name: str, table_rows: Axis, head_rows: Axis, width: Axis, head_bias: bool
+    ) -> tuple[Matrix, Matrix]:
+        """Where they are tied, a checkpoint may hold either."""
+        root, config, head = replace(self, prefix=""), self.config, None
+        if self.checkpoint.has_matrix("lm_head") or not config.tie_word_embeddings:
+            (head,) = root.read_matrix("lm_head", head_rows, width)
+        if head is not None and config.tie_word_embeddings and not self.checkpoint.has_matrix(self.prefix + name):
+            table = head
+        else:
+            table = self.read(f"{name}.weight", table_rows, width.size)
+        tied = config.tie_word_embeddings and (head is None or head is table or _are_equal(head, table))
+        if config.tie_word_embeddings and not tied and head_rows.num_held:
+            logger.warning(
+                "config.json ties lm_head to the embeddings, but their weights differ: using both as stored."
+            )
+        bias = root.read("lm_head.bias", head_rows) if head_bias else None
+        weight = as_configured(table if head is None else head, config, self.kernels.device, is_head=True)
+        matrix = self._pack(weight, bias)
+        return replace(matrix, bias=None) if tied else self._pack(table), matrix
+
+    def _slots(self, matrix: Matrix, targets: Mapping[str, Target]) -> AdapterSlots | None:
+        if self.bank is None:
+            return None
+        return self.bank.allocate(matrix, {self.prefix + name: each for name, each in targets.items()})
+
     def _pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return self.kernels.pack(weight, bias, gated=gated) if weight.shape[0] else Matrix(torch.empty(0), 0, 0)
+        return self.kernels.pack(weight, bias, gated=gated) if weight.shape[0] else NOT_HELD
 
     def _vector(self, values: Tensor) -> Tensor:
         return values.to(self.kernels.device, self.kernels.activation_dtype, copy=True)

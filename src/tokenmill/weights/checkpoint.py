@@ -17,12 +17,12 @@ from tokenmill.kernels.quantised import Quantised
 from tokenmill.logs import logger, progress_bar
 from tokenmill.weights.formats import map_tensors
 from tokenmill.weights.pages import MappedPages
-from tokenmill.weights.quantised import readers
+from tokenmill.weights.quantised import readers, stacks
 from tokenmill.weights.quantised.dummy import dummy_matrix
 from tokenmill.weights.quantised.stored import Shape, StoredModule
 from tokenmill.weights.selection import select_weight_files
 from tokenmill.weights.upload import Uploader
-from tokenmill.weights.window import Part, Window, leading, part_of
+from tokenmill.weights.window import Part, StackShape, Window, leading, part_of
 
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -52,6 +52,15 @@ class Checkpoint(ABC):
 
         With `transposed`, its plain form is stored the other way. A quantised one's columns are as `Quantised` counts
         them, and must pass `check_cut`.
+        """
+
+    @abstractmethod
+    def read_stack(
+        self, name: str, shape: StackShape, experts: range, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        """Of a tensor that holds a matrix for each expert, the rows of these experts, one after another.
+
+        With `transposed`, its plain form is stored as [experts, inputs, outputs].
         """
 
     def has_matrix(self, module: str) -> bool:
@@ -172,6 +181,23 @@ class _StoredCheckpoint(Checkpoint):
             self._count_as_read(f"{module}.bias")
         return readers.read_module(stored)
 
+    def read_stack(
+        self, name: str, shape: StackShape, experts: range, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        self._pages.release()
+
+        def take(suffix: str, dtypes: Sequence[str], *sizes: int) -> torch.Tensor:
+            self._checked(name + suffix, dtypes, [(shape.num_experts, *sizes)])
+            return self._fetch(name + suffix, (experts,))
+
+        if f"{name}_blocks" in self.names:
+            return stacks.read_mxfp4(take, shape)
+        if f"{name}_scale_inv" in self.names and self._quantisation and self._quantisation.schemes:
+            return stacks.read_fp8(take, shape, self._quantisation.scheme_of(name) or self._quantisation.schemes[-1])
+        if transposed:
+            return take("", _FLOAT_DTYPES, shape.inputs, shape.outputs).mT.flatten(0, 1)
+        return take("", _FLOAT_DTYPES, shape.outputs, shape.inputs).flatten(0, 1)
+
     def has_matrix(self, module: str) -> bool:
         return super().has_matrix(module) or self._is_quantised(module)
 
@@ -264,6 +290,14 @@ class _DummyCheckpoint(Checkpoint):
         if scheme is None or scheme.code == "nf4":
             return _read_plain(self._draw_floats, module, (outputs, inputs), window, transposed=transposed)
         return dummy_matrix(scheme, outputs, inputs, window, partial(self._draw, module))
+
+    def read_stack(
+        self, name: str, shape: StackShape, experts: range, *, transposed: bool = False
+    ) -> torch.Tensor | Quantised:
+        rows = range(experts.start * shape.outputs, experts.stop * shape.outputs)
+        return self.read_matrix(
+            name, shape.num_experts * shape.outputs, shape.inputs, window=Window(rows, range(shape.inputs))
+        )
 
     def _draw_floats(self, name: str, shape: Shape, part: Part) -> torch.Tensor:
         mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's scale

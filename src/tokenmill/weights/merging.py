@@ -15,7 +15,7 @@ from tokenmill.logs import logger
 from tokenmill.weights.adapter import Adapter, Change
 from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.unwrapping import unwrapped
-from tokenmill.weights.window import EMPTY, Window, leading, part_of
+from tokenmill.weights.window import EMPTY, StackShape, Window, leading, part_of
 
 
 class MergedCheckpoint(Checkpoint):
@@ -75,6 +75,11 @@ class MergedCheckpoint(Checkpoint):
             return weight
         weight = self._with_token_rows(module, weight, (outputs, inputs), window)
         return weight if change is None else part_of(_merged(weight, change, window), wanted.within(window))
+
+    def read_stack(
+        self, name: str, shape: StackShape, experts: range, *, transposed: bool = False
+    ) -> Tensor | Quantised:
+        return self._base.read_stack(name, shape, experts, transposed=transposed)
 
     def has_matrix(self, module: str) -> bool:
         return self._base.has_matrix(module) or self._spelling(f"{module}.weight") in self._adapter.replacements

@@ -8,7 +8,7 @@ from tokenmill.config.adapter_names import parse_name
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.weights.checkpoint import Checkpoint
-from tokenmill.weights.window import Window
+from tokenmill.weights.window import StackShape, Window
 
 _MARKS = ("base_model.model.", ".base_layer.", ".lora_A.")
 
@@ -49,6 +49,14 @@ class _UnwrappedCheckpoint(Checkpoint):
     ) -> Tensor | Quantised:
         stored = self._stored_modules.get(module, module)
         return self._checkpoint.read_matrix(stored, outputs, inputs, transposed=transposed, window=window)
+
+    def read_stack(
+        self, name: str, shape: StackShape, experts: range, *, transposed: bool = False
+    ) -> Tensor | Quantised:
+        module, _, leaf = name.rpartition(".")
+        return self._checkpoint.read_stack(
+            f"{self._stored_modules.get(module, module)}.{leaf}", shape, experts, transposed=transposed
+        )
 
     def has_matrix(self, module: str) -> bool:
         return self._checkpoint.has_matrix(self._stored_modules.get(module, module))

@@ -36,6 +36,14 @@ class Window(NamedTuple):
 EMPTY = Window(range(0), range(0))
 
 
+class StackShape(NamedTuple):
+    """Of a tensor that holds a matrix for each expert."""
+
+    num_experts: int
+    outputs: int
+    inputs: int
+
+
 def part_of(tensor: Tensor, part: Part) -> Tensor:
     """A view."""
     for dimension, run in enumerate(part):

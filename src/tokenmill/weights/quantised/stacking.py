@@ -35,12 +35,20 @@ def stack(parts: Sequence[Tensor | Quantised], device: torch.device) -> Tensor |
     return replace(alike[0], codes=codes, scales=scales, zeros=zeros, fp8_inputs=all(p.fp8_inputs for p in alike))
 
 
+def without_order(weight: Tensor | Quantised) -> Tensor | Quantised:
+    """For a stack of experts, whose kernels take no activation order."""
+    if not isinstance(weight, Quantised) or weight.order is None:
+        return weight
+    warn_of_dequantising()
+    return weight.dequantised()
+
+
 @cache
 def warn_of_dequantising() -> None:
     """Once, and not for every layer."""
     logger.warning(
-        "Some projections that run as one matrix (query, key and value, or gate and up) differ in their bits or "
-        "activation order, so they are dequantised, and take the memory and time of unquantised ones."
+        "Some projections that run as one matrix (query, key and value; gate and up; a layer's experts) differ in "
+        "their bits or activation order, so they are dequantised, and take the memory and time of unquantised ones."
     )
 
 

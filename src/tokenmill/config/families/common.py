@@ -1,0 +1,125 @@
+"""The entries that several families spell alike."""
+
+from collections.abc import Iterable, Sequence
+
+from tokenmill.config import kinds
+from tokenmill.config.entries import Entries
+from tokenmill.config.model import (
+    MAX_CHOSEN_EXPERTS,
+    MAX_EXPERTS,
+    Activation,
+    DTypeName,
+    ExpertsConfig,
+    ModelConfig,
+)
+from tokenmill.config.rotary import read_rotary
+
+ACTIVATIONS = kinds.choice(
+    *("silu", "gelu", "relu"),
+    swish="silu",
+    gelu_python="gelu",
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu_tanh"),
+)
+_DTYPES = kinds.choice("bfloat16", "float16", "float32", float64="float32", half="float16", float="float32")
+LAYERS = kinds.integer(1, 4096)
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def rotary_decoder(
+    config: Entries,
+    family: str,
+    *,
+    vocab_size: int,
+    intermediate_size: int,
+    max_positions: int,
+    hidden_size: int = 4096,
+    layers: int = 32,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    head_size: int | None = None,
+    activation: Activation = "silu",
+    norm_eps: float = 1e-6,
+    theta: float = 10000.0,
+    rotary_share: float | None = None,  # None: the family rotates whole heads
+) -> ModelConfig:
+    """The entries that Llama and its descendants spell alike. The keywords are the family's defaults."""
+    hidden_size = config.count("hidden_size", hidden_size)
+    heads = config.count("num_attention_heads", heads)
+    layers = config.get("num_hidden_layers", LAYERS, layers)
+    head_size = config.count("head_dim", head_size or 0) or even_share(config, hidden_size, heads)
+    if rotary_share is None:
+        config.require_neutral("partial_rotary_factor", 1)
+    rotary, context_length = read_rotary(
+        config, int(head_size * (rotary_share or 1)), config.count("max_position_embeddings", max_positions), theta
+    )
+    if kv_heads is None or "num_key_value_heads" in config.values:  # null means one for each query head
+        kv_heads = config.count("num_key_value_heads", heads)
+    return ModelConfig(
+        family=family,
+        vocab_size=config.count("vocab_size", vocab_size),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size", intermediate_size),
+        num_layers=layers,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_size=head_size,
+        context_length=context_length,
+        activation=config.get("hidden_act", ACTIVATIONS, activation),
+        norm_eps=config.number("rms_norm_eps", norm_eps),
+        tie_word_embeddings=config.switch("tie_word_embeddings", False),
+        checkpoint_dtype=checkpoint_dtype(config),
+        windows=(None,) * layers,
+        rotary=rotary,
+        gated_mlp=True,
+    )
+
+
+def window_size(config: Entries, default: int | None) -> int | None:
+    """A null sliding_window means none, and only an absent one has the default."""
+    size: int | None = config.get(
+        "sliding_window", kinds.POSITIVE, None if "sliding_window" in config.values else default
+    )
+    return size
+
+
+def layer_windows(config: Entries, window: int | None, implied: Sequence[bool]) -> tuple[int | None, ...]:
+    """`implied` says which layers have the window where layer_types does not."""
+    layer_types = config.get("layer_types", default=[_LAYER_TYPES[slides] for slides in implied])
+    if not isinstance(layer_types, list) or len(layer_types) != len(implied):
+        raise config.error(f"layer_types must list one type for each of the {len(implied)} layers")
+    for layer_type in layer_types:
+        if layer_type not in _LAYER_TYPES:
+            raise config.error(f"layer_types has {layer_type!r}, which is not supported")
+        if layer_type == "sliding_attention" and window is None:
+            raise config.error("layer_types has sliding_attention, which needs a sliding_window that is in use")
+    return tuple(window if layer_type == "sliding_attention" else None for layer_type in layer_types)
+
+
+def uniform_windows(config: Entries, window: int | None, num_layers: int) -> tuple[int | None, ...]:
+    """For a family whose layers are all alike, whatever layer_types may say."""
+    config.require_neutral("layer_types", [_LAYER_TYPES[window is not None]] * num_layers)
+    return (window,) * num_layers
+
+
+def read_experts(
+    config: Entries, *, count: int, num_chosen: int, size: int, layers: Iterable[int], renormalised: bool = True
+) -> ExpertsConfig:
+    """`count` and `num_chosen` are the family's defaults."""
+    counts = kinds.integer(1, MAX_EXPERTS)
+    count = config.get("num_local_experts", counts, count)
+    count = config.get("num_experts", counts, count)
+    num_chosen = config.get("num_experts_per_tok", kinds.integer(1, MAX_CHOSEN_EXPERTS), num_chosen)
+    if num_chosen > count:
+        raise config.error(f"num_experts_per_tok ({num_chosen}) is more than the {count} experts")
+    return ExpertsConfig(count, num_chosen, size, tuple(layers), renormalised)
+
+
+def even_share(config: Entries, hidden_size: int, heads: int) -> int:
+    if hidden_size % heads:
+        raise config.error(f"the hidden size {hidden_size} is not a multiple of the {heads} attention heads")
+    return hidden_size // heads
+
+
+def checkpoint_dtype(config: Entries) -> DTypeName:
+    name: DTypeName = config.get("dtype", _DTYPES, "float32")
+    return name
