@@ -33,8 +33,9 @@ class Tokenizer:
         # A token's bytes in the middle of a text. They are found on first use, which keeps them out of start-up.
         self.uncached_token_bytes = functools.partial(_token_bytes, self.pipeline)
         self.token_bytes: Callable[[int], bytes] = functools.cache(self.uncached_token_bytes)
-        # SentencePiece puts a space before a text, and drops it again in decoding.
-        self.drops_first_space = self.pipeline.decoder is None or self.pipeline.decoder.decode(["▁a"]) == "a"
+        # SentencePiece puts a space before a text, and drops it again in decoding. WordPiece has one before each word.
+        decoder = self.pipeline.decoder
+        self.drops_first_space = decoder is None or "a a" in (decoder.decode([a, a]) for a in ("▁a", "a"))
 
     def id_of_role(self, role: str) -> int | None:
         token_id: int | None = self.pipeline.token_to_id(self.named_tokens[role]) if role in self.named_tokens else None

@@ -4,51 +4,79 @@ tokenizer.json is not the whole truth. Its settings file adds tokens, and the cl
 for splitting text.
 """
 
-from collections.abc import Mapping
+import re
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, processors
+from tokenizers import Tokenizer as Pipeline
 
 from tokenmill.checks import one_line
 from tokenmill.errors import ModelError
-from tokenmill.text.tokenizer_settings import named_tokens, read_settings, special_tokens
+from tokenmill.text import rare_tokenizers
+from tokenmill.text.tokenizer_classes import CLASSES, Settings, split_as_tekken
+from tokenmill.text.tokenizer_settings import AS_STORED, is_rare, named_tokens, read_settings, special_tokens
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "RobertaTokenizer")
+_WORDPIECE_CLASSES = ("BertTokenizer", "DistilBertTokenizer")
+_TEKKEN_FAMILIES = ("mistral", "mistral3", "ministral")
+_LARGEST_BEFORE_TEKKEN = 100_000  # tokens
 
 
-def load(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+def load(folder: Path) -> tuple[Pipeline, dict[str, Any]]:
     """The pipeline, and the settings that shaped it."""
-    pipeline, settings = _read_pipeline(folder), read_settings(folder)
+    settings = read_settings(folder)
+    is_stored = (folder / "tokenizer.json").is_file()
+    if is_stored and not (is_rare(settings) and rare_tokenizers.takes_over(settings)):
+        pipeline = _built(folder, settings, is_stored=True)
+    elif not is_stored and (kind := _class_of_bare_vocabulary(folder, settings)):
+        settings["tokenizer_class"] = kind
+        pipeline = _built(folder, settings, is_stored=False)
+    else:
+        pipeline, settings = rare_tokenizers.load(folder, settings)
     pipeline.no_truncation()
     pipeline.no_padding()
-    if not (folder / "tokenizer.json").is_file():
-        _split_as_gpt2(pipeline, settings)
-    match settings["tokenizer_class"]:
-        case "GPT2Tokenizer" | "CodeGenTokenizer":
-            _split_as_gpt2(pipeline, settings)
-        case "Qwen2Tokenizer":
-            _split_as_qwen2(pipeline, settings)
-        case "LlamaTokenizer" if isinstance(pipeline.decoder, decoders.ByteLevel):
-            settings["tokenizer_class"] = ""  # wrongly declared, as by DeepSeek's distilled models
-        case "LlamaTokenizer":
-            _split_as_llama(pipeline, settings)
-    _add_tokens(pipeline, settings)
-    pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    if not (folder / "tokenizer.json").is_file():
-        _frame_prompts(pipeline, settings)
     return pipeline, settings
 
 
-def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
+def _class_of_bare_vocabulary(folder: Path, settings: Settings) -> str | None:
+    """Files older than tokenizer.json hold no rules at all, so they can be read only as a class that we know."""
+    declared: str = settings["tokenizer_class"]
+    if (folder / "vocab.json").is_file():
+        return "GPT2Tokenizer" if declared == AS_STORED else declared if declared in _BYTE_LEVEL_CLASSES else None
+    return declared if (folder / "vocab.txt").is_file() and declared in _WORDPIECE_CLASSES else None
+
+
+def _built(folder: Path, settings: dict[str, Any], *, is_stored: bool) -> Pipeline:
+    pipeline, kind = _read_pipeline(folder, settings), CLASSES.get(settings["tokenizer_class"])
+    # DeepSeek's distilled models, for one, declare Llama's class over a byte-level vocabulary.
+    is_byte_level_llama = kind is CLASSES["LlamaTokenizer"] and isinstance(pipeline.decoder, decoders.ByteLevel)
+    if kind and (is_byte_level_llama or not isinstance(pipeline.model, kind.model)):
+        kind, settings["tokenizer_class"] = None, AS_STORED
+    if kind:
+        kind.split(pipeline, settings)
+    _add_tokens(pipeline, settings)
+    pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    if kind and kind.frames:
+        _frame(pipeline, settings, *kind.frames)
+    elif not is_stored:  # tokenizer.json says this itself
+        bos, eos = (role if settings.get(f"add_{role}") else "" for role in ("bos_token", "eos_token"))
+        _frame(pipeline, settings, f"{bos} $A {eos}", f"{bos} $A {eos} {bos and f'{bos}:1'} $B:1 {eos and f'{eos}:1'}")
+    is_tekken = settings["model_type"] in _TEKKEN_FAMILIES and settings.get("fix_mistral_regex")
+    if is_tekken and pipeline.get_vocab_size() > _LARGEST_BEFORE_TEKKEN:
+        split_as_tekken(pipeline)
+    return pipeline
+
+
+def _read_pipeline(folder: Path, settings: Settings) -> Pipeline:
     try:
         if (folder / "tokenizer.json").is_file():
-            return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+            return Pipeline.from_file(str(folder / "tokenizer.json"))
+        if (folder / "vocab.json").is_file():
+            return Pipeline(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+        unknown = named_tokens(settings)["unk_token"]
+        return Pipeline(models.WordPiece.from_file(str(folder / "vocab.txt"), unk_token=unknown))
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
             f"The tokenizer in {folder} cannot be read ({one_line(error)}). "
@@ -56,54 +84,30 @@ def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
         ) from None
 
 
-def _split_as_gpt2(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    pipeline.normalizer = normalizers.Sequence([])
-    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-    pipeline.decoder = decoders.ByteLevel()
-
-
-def _split_as_qwen2(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), behavior="isolated")
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-    pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
-    pipeline.decoder = decoders.ByteLevel()
-
-
-def _split_as_llama(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if settings.get("add_prefix_space") is False:
-        scheme = "never"
-    else:
-        scheme = "always" if settings.get("legacy") else "first"  # "always" also puts a space after special tokens
-        steps.append(decoders.Strip(content=" ", left=1))
-    pipeline.normalizer = normalizers.Sequence([])
-    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(replacement="▁", prepend_scheme=scheme, split=False)
-    pipeline.decoder = decoders.Sequence(steps)
-
-
-def _add_tokens(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+def _add_tokens(pipeline: Pipeline, settings: Settings) -> None:
     special = special_tokens(settings)
 
     # A new token takes the next free id, so the order matters.
     tokens = {token.content: token for _, token in sorted(pipeline.get_added_tokens_decoder().items())}
     for _, entry in sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0])):
-        flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-        if flags or entry["content"] not in tokens:
-            flags.setdefault("special", entry["content"] in special)
-            tokens[entry["content"]] = AddedToken(entry["content"], **flags)
-    for content in special:
-        tokens.setdefault(content, AddedToken(content, special=True))
+        if (flags := _flags(entry)) or entry["content"] not in tokens:
+            tokens[entry["content"]] = AddedToken(entry["content"], **{"special": entry["content"] in special} | flags)
+    for content, entry in special.items():
+        tokens.setdefault(content, AddedToken(content, **_flags(entry) | {"special": True}))
     pipeline.add_tokens(list(tokens.values()))
 
 
-def _frame_prompts(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """Puts BOS and EOS around a prompt as the settings ask. tokenizer.json, where there is one, says this itself."""
+def _flags(entry: Settings) -> dict[str, Any]:
+    return {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+
+
+def _frame(pipeline: Pipeline, settings: Settings, single: str, pair: str) -> None:
+    """Puts special tokens around a text, and around a pair. A role that has no token is left out."""
     named = named_tokens(settings)
-    before, after = (
-        [named[role]] if settings.get(f"add_{role}") and role in named else [] for role in ("bos_token", "eos_token")
-    )
-    pipeline.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        special_tokens=[(token, pipeline.token_to_id(token)) for token in {*before, *after}],
-    )
+
+    def pieces(frame: str) -> list[str]:
+        return [piece for piece in frame.split() if piece[0] == "$" or piece.partition(":")[0] in named]
+
+    roles = named.keys() & set(re.findall(r"\w+", pair))
+    tokens = [{"id": role, "ids": [pipeline.token_to_id(named[role])], "tokens": [named[role]]} for role in roles]
+    pipeline.post_processor = processors.TemplateProcessing(pieces(single), pieces(pair), tokens)

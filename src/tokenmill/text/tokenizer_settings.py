@@ -8,20 +8,24 @@ from typing import Any
 
 from tokenmill.config.json_file import read_json
 from tokenmill.errors import ModelError
+from tokenmill.text.tokenizer_classes import CLASSES
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+AS_STORED = "TokenizersBackend"  # the class that takes tokenizer.json as it is
+# For a repository that declares no class.
 _CLASS_OF_FAMILY = {
-    "gpt2": "GPT2Tokenizer",
-    "opt": "GPT2Tokenizer",
-    "phi": "GPT2Tokenizer",
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
+    **dict.fromkeys(("", "llama", "gpt_oss"), AS_STORED),
+    **dict.fromkeys(("gpt2", "opt", "phi"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("bert", "distilbert"), "BertTokenizer"),
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
-_DEFAULT_TOKENS = {
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "CodeGenTokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+# Whatever it declares: these families' repositories often name another family's class.
+_IMPOSED_CLASS = {
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "mixtral", "phi3", "granite", "olmo2"), AS_STORED),
+    "qwen2": "Qwen2Tokenizer",
 }
 
 
@@ -34,12 +38,17 @@ def read_settings(folder: Path) -> dict[str, Any]:
             for content, token_id in read_optional(folder / "added_tokens.json").items()
         }
     model = read_optional(folder / "config.json")
-    family = str(model.get("model_type"))
+    family = str(model.get("model_type") or "")
     declared = settings.get("tokenizer_class") or model.get("tokenizer_class")
-    if not declared or family == "qwen2":  # Qwen2's descendants often declare another family's class
-        declared = _CLASS_OF_FAMILY.get(family, "")
     _check(settings | {"tokenizer_class": declared}, folder)
-    return settings | {"tokenizer_class": declared.removesuffix("Fast")}
+    name = (_IMPOSED_CLASS.get(family) or declared or _CLASS_OF_FAMILY.get(family, "")).removesuffix("Fast")
+    return settings | {"tokenizer_class": AS_STORED if name == "PreTrainedTokenizer" else name, "model_type": family}
+
+
+def is_rare(settings: Mapping[str, Any]) -> bool:
+    """Whether transformers may have rules for it that are not known here: its class's, or its family's."""
+    name, family = settings["tokenizer_class"], settings["model_type"]
+    return name != AS_STORED and (name not in CLASSES or family not in _CLASS_OF_FAMILY | _IMPOSED_CLASS)
 
 
 def read_optional(path: Path) -> dict[str, Any]:
@@ -49,18 +58,25 @@ def read_optional(path: Path) -> dict[str, Any]:
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     """The special tokens that have a role, such as {"eos_token": "</s>"}. A model may make up roles of its own."""
-    tokens = _DEFAULT_TOKENS.get(settings["tokenizer_class"], {}) | dict(settings)
+    return {role: _content(token) for role, token in _tokens_by_role(settings).items()}
+
+
+def special_tokens(settings: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Those with a role, then the others, each with any flags that the settings give it."""
+    lists = (settings.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
+    extras = next((each for each in lists if each and isinstance(each, list)), [])
+    return {
+        _content(each): {} if isinstance(each, str) else each for each in [*_tokens_by_role(settings).values(), *extras]
+    }
+
+
+def _tokens_by_role(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kind = CLASSES.get(settings["tokenizer_class"])
+    tokens = {**(kind.default_tokens if kind else {}), **settings}
     roles = [*_TOKEN_ROLES, *(key for key in tokens if key.endswith("_token") and _is_token(tokens[key]))]
     if isinstance(extras := settings.get("extra_special_tokens"), Mapping):
         tokens, roles = tokens | dict(extras), [*roles, *extras]
-    return {role: _content(tokens[role]) for role in roles if tokens.get(role)}
-
-
-def special_tokens(settings: Mapping[str, Any]) -> list[str]:
-    """Those with a role, then the others."""
-    lists = (settings.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
-    extras = next((each for each in lists if each and isinstance(each, list)), [])
-    return [*named_tokens(settings).values(), *map(_content, extras)]
+    return {role: tokens[role] for role in roles if tokens.get(role)}
 
 
 def _content(token: str | Mapping[str, Any]) -> str:
