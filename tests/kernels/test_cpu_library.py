@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.experts import random_experts
 from tests.kernels.quantised import make_routing, random_quantised
 from tokenmill.errors import DeviceError
 from tokenmill.kernels.cpu import CpuKernels, library
@@ -89,7 +90,9 @@ def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     kernels.pack(random_quantised(1, 6, "int4", zeros=True, order=True))
     kernels.embed(matrix, index), kernels.linear(x, matrix, adapters=adapters), kernels.normalize(x, Norm(x[0], 0))
     kernels.fill_pending(index, index), kernels.take_rows(x, index, x), kernels.add(x, x), kernels.scale(x, 2)
-    kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), make_batch([range(1)], [[0]], 16, "cpu"))
+    batch = make_batch([range(1)], [[0]], 16, "cpu")
+    kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), batch)
+    kernels.mix_experts(x, random_experts(kernels, 2, 1, 6, 4).packed(kernels), batch)
     kernels.mask(x, index, index), kernels.sample(x, make_draws([{}], "cpu"), index)
 
     assert calls.keys() == set(re.findall(r"\bop_(\w+)", header))

@@ -18,9 +18,9 @@ static const struct {
     const char *name;
     Operation *operation;
 } operations[] = {
-    NAMED(pack),      NAMED(pack_codes), NAMED(embed),            NAMED(fill_pending), NAMED(take_rows), NAMED(add),
-    NAMED(normalize), NAMED(linear),     NAMED(rotate_and_store), NAMED(attend),       NAMED(sample),    NAMED(mask),
-    NAMED(scale),
+    NAMED(pack),        NAMED(pack_codes),       NAMED(embed),  NAMED(fill_pending), NAMED(take_rows),
+    NAMED(add),         NAMED(normalize),        NAMED(scale),  NAMED(linear),       NAMED(mask),
+    NAMED(mix_experts), NAMED(rotate_and_store), NAMED(attend), NAMED(sample),
 };
 
 int main(int argc, char **argv) {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenmill.config.model import Activation
+from tokenmill.config.model import ExpertActivation
 from tokenmill.kernels.cpu.call import Fields
 from tokenmill.kernels.cpu.layout import PanelEncoding
 from tokenmill.kernels.operands import Adapters, AttentionSpec, Encoding, KVCache, Matrix, Norm
@@ -12,7 +12,7 @@ from tokenmill.kernels.quantised import Code
 # In the order of the header.
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 CACHE_DTYPES = (*DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
-ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu")
+ACTIVATIONS: tuple[ExpertActivation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu")
 CODES: tuple[Code, ...] = ("int4", "int8", "fp4", "fp8")
 
 NO_ADAPTERS: Fields = {
@@ -37,17 +37,18 @@ NO_ADAPTERS: Fields = {
 }
 
 
-def width(matrix: Matrix) -> int:
-    return matrix.outputs // 2 if matrix.gated else matrix.outputs
+def width(matrix: Matrix, count: int = 1) -> int:
+    return matrix.outputs // count // (2 if matrix.gated else 1)
 
 
-def of_matrix(matrix: Matrix) -> Fields:
+def of_matrix(matrix: Matrix, count: int = 1) -> Fields:
+    """Of a stack of `count` matrices, the first."""
     return {
         "data": matrix.data,
         "bias": matrix.bias,
         "dtype": 0 if matrix.encoding else DTYPES.index(matrix.data.dtype),
         "encoding": _of_encoding(matrix.encoding),
-        "width": width(matrix),
+        "width": width(matrix, count),
         "inputs": matrix.inputs,
         "gated": matrix.gated,
     }

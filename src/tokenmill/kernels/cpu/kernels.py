@@ -24,6 +24,7 @@ from tokenmill.kernels.operands import (
     AttentionSpec,
     Batch,
     Draws,
+    Experts,
     Factors,
     KVCache,
     Matrix,
@@ -34,6 +35,7 @@ from tokenmill.kernels.quantised import Quantised
 PAGE = 16  # slots; this and the next are native/cache.h's
 MAX_HEAD_SIZE = 256
 ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
+EXPERT_WORKSPACE_BYTES = 64 << 20  # a step that would need more takes its tokens in rounds
 PARTIALS_PER_THREAD = 512  # of attention; a step that would need more has enough runs to share out evenly
 NO_WINDOW = 1 << 30
 
@@ -61,15 +63,20 @@ class CpuKernels(Kernels):
         self._weights = WeightMemory()
 
     def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self.pack_stack(weight, bias, 1, gated=gated)
+
+    def pack_stack(self, weight: Tensor | Quantised, bias: Tensor | None, count: int, *, gated: bool = False) -> Matrix:
+        """Each expert is an ordinary packed matrix, and they lie end to end."""
         if bias is not None:
             bias = torch.empty(bias.shape, dtype=torch.float32).copy_(bias)
         if isinstance(weight, Quantised):
-            return self._pack_codes(weight, bias, gated)
+            return self._pack_codes(weight, bias, count, gated)
         outputs, inputs = weight.shape
-        data = self._weights.take(dense_numbers(self.variant, outputs, inputs) * self.dtype.itemsize).view(self.dtype)
-        matrix = Matrix(data, outputs, inputs, bias, gated)
-        self._pack_into(matrix, weight)
-        return matrix
+        numbers = count * dense_numbers(self.variant, outputs // count, inputs)
+        data = self._weights.take(numbers * self.dtype.itemsize).view(self.dtype)
+        for panels, rows in zip(data.chunk(count), weight.chunk(count), strict=True):
+            self._pack_into(Matrix(panels, len(rows), inputs, gated=gated), rows)
+        return Matrix(data, outputs, inputs, bias, gated)
 
     def allocate_adapters(
         self, matrix: Matrix, parts: Sequence[int], num_slots: int, max_rank: int, *, table: bool = False
@@ -169,6 +176,41 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         return self.linear(x, matrix, norm=norm, adapters=adapters)
 
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """A replay skips padding, so the batch is not needed."""
+        scores = self.linear(x, experts.router, norm=norm)
+        out = self._empty(*x.shape) if residual is None else residual
+        stacks, count, num_chosen = (experts.up, experts.down), experts.count, experts.num_chosen
+        band_floats = max(band_row_floats(self.variant, stack) for stack in stacks)
+        product_floats = max(fields.width(stack, count) for stack in stacks)
+        most_choices = min(EXPERT_WORKSPACE_BYTES // (4 * (band_floats + product_floats)), count * ROWS_AT_ONCE)
+        tokens = min(len(x), max(most_choices // num_chosen, 1))
+        self._call(
+            "mix_experts",
+            len(x),
+            x=x,
+            norm=fields.of_norm(norm),
+            scores=scores,
+            count=count,
+            num_chosen=num_chosen,
+            renormalised=experts.renormalised,
+            up=fields.of_matrix(experts.up, count),
+            down=fields.of_matrix(experts.down, count),
+            activation=ACTIVATIONS.index(experts.activation),
+            accumulate=residual is not None,
+            out=out,
+            group_rows=ROWS_AT_ONCE,
+            workspace_tokens=tokens,
+            choices=self._empty(tokens * num_chosen, 3),
+            groups=self._empty(tokens * num_chosen, 3),
+            sources=self._empty(tokens * num_chosen),
+            bands=self._empty(tokens * num_chosen, band_floats),
+            products=self._empty(tokens * num_chosen, product_floats),
+        )
+        return out
+
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         self._call(
             "rotate_and_store",
@@ -236,27 +278,29 @@ class CpuKernels(Kernels):
             input_stride=weight.stride(1),
         )
 
-    def _pack_codes(self, weight: Quantised, bias: Tensor | None, gated: bool) -> Matrix:
+    def _pack_codes(self, weight: Quantised, bias: Tensor | None, count: int, gated: bool) -> Matrix:
         outputs, inputs = weight.shape
         row_scales, rest = weight.factored()
         order = None if weight.order is None else torch.empty(inputs, dtype=torch.int32).copy_(weight.order)
         encoding = PanelEncoding(
             weight.code, rest.group_size, row_scales.clone(), None, None, order, has_zeros=rest.zeros is not None
         )
-        data = self._weights.take(quantised_bytes(self.variant, outputs, inputs, encoding))
-        matrix = Matrix(data, outputs, inputs, bias, gated, encoding)
-        self._call(
-            "pack_codes",
-            outputs,
-            matrix=fields.of_matrix(matrix),
-            codes=weight.codes[:1, :1],  # only their address: the strides follow
-            output_stride=weight.codes.stride(0),
-            input_stride=weight.codes.stride(1),
-            row_scales=encoding.row_scales,
-            scales=rest.scales.contiguous(),
-            zeros=None if rest.zeros is None else rest.zeros.contiguous(),
-        )
-        return matrix
+        height = outputs // count
+        data = self._weights.take(count * quantised_bytes(self.variant, height, inputs, encoding))
+        for first, panels in zip(range(0, outputs, height), data.chunk(count), strict=True):
+            rows = slice(first, first + height)
+            self._call(
+                "pack_codes",
+                height,
+                matrix=fields.of_matrix(Matrix(panels, height, inputs, None, gated, encoding)),
+                codes=weight.codes[rows][:1, :1],  # only their address: the strides follow
+                output_stride=weight.codes.stride(0),
+                input_stride=weight.codes.stride(1),
+                row_scales=encoding.row_scales[rows],
+                scales=rest.scales[rows].contiguous(),
+                zeros=None if rest.zeros is None else rest.zeros[rows].contiguous(),
+            )
+        return Matrix(data, outputs, inputs, bias, gated, encoding)
 
     def _adapters(self, adapters: Adapters | None, *, inputs: int, rows_at_once: int, one_hot: bool = False) -> Fields:
         if adapters is None:

@@ -187,7 +187,8 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     const int64_t qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
-    const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype) / (op->soft_cap ? op->soft_cap : 1);
+    const double cap = op->soft_cap ? op->soft_cap : 1;
+    const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype) / cap;
     item->count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);
     item->kv_head = run_number / step->num_runs;
     item->blocks = op->block_table + op->table_starts[run.sequence];

@@ -30,7 +30,7 @@ INLINE floats sigmoid(floats x) {
     return where(x < 0.0f, small, splat(1)) / (1.0f + small);
 }
 
-// Near 0 the quotient would lose the low bits, which a large soft cap brings back up, so Cephes's polynomial takes over.
+// Near 0 the quotient would lose the low bits, which a large soft cap magnifies, so Cephes's polynomial takes over.
 INLINE floats hyperbolic_tangent(floats x) {
     static const float fitted[] = {-5.70498873e-3f, 2.06390888e-2f, -5.37397156e-2f, 1.33314422e-1f, -3.33332819e-1f};
     const floats small = exponential(-2.0f * absolute(x)), far = (1.0f - small) / (1.0f + small);
@@ -46,12 +46,22 @@ INLINE floats normal_cdf(floats x) {
     return where(x < 0.0f, tail, 1.0f - tail);
 }
 
+static const float CLAMP = 7;  // config/model.py's
+
+INLINE floats at_most(float limit, floats x) { return where(x > limit, splat(limit), x); }
+
 INLINE floats activate(Activation activation, floats x) {
     switch (activation) {
         case SILU: return x * sigmoid(x);
         case GELU: return x * normal_cdf(x);
         case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 1 + tanh u = 2 sigmoid 2u
         case RELU: return larger(splat(0), x);
+        case CLAMPED_SWIGLU: return at_most(CLAMP, x) * sigmoid(1.702f * at_most(CLAMP, x));
         default: return x;
     }
+}
+
+// What an activated gate multiplies.
+INLINE floats gated_value(Activation activation, floats x) {
+    return activation == CLAMPED_SWIGLU ? larger(splat(-CLAMP), at_most(CLAMP, x)) + 1.0f : x;
 }

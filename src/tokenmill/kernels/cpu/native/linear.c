@@ -2,19 +2,12 @@
 //
 // Two parallel loops. The first normalises the rows into bands, and computes the adapters' changes. The second
 // multiplies bands by strips, and finishes each tile as it leaves the registers.
+#include "linear.h"
+
 #include "adapters.h"
 #include "elementary.h"
-#include "product.h"
 
 enum { BANDS_PER_ITEM = 4 };
-
-// As many rows as the workspace holds.
-typedef struct {
-    const Linear *op;
-    int64_t first_row, rows, bands;
-    int64_t items_per_strip;
-    int64_t row_bytes, panel_bytes;
-} Block;
 
 // Counted from the block's first row.
 INLINE int64_t start_of_band(const Block *block, int64_t index) {
@@ -26,18 +19,20 @@ INLINE Band band_of(const Block *block, int64_t index) {
     return (Band){start_of_band(block, index + 1) - start, block->op->workspace + start * block->row_bytes};
 }
 
+void arrange_band(const Block *block, int64_t index) {
+    const Linear *op = block->op;
+    const Band band = band_of(block, index);
+    for (int64_t r = 0, row = block->first_row + start_of_band(block, index); r < band.rows; r++, row++) {
+        const float *x = op->x + (block->sources ? block->sources[row] : row) * op->matrix.inputs;
+        (is_quantised(&op->matrix) ? arrange_quantised : arrange_dense)(&op->matrix, &op->norm, x, band, r);
+    }
+}
+
 // The items are the bands, and then the runs of the routing.
 static void prepare_item(const void *context, int64_t item, Thread thread) {
     const Block *block = context;
-    const Linear *op = block->op;
-    if (item >= block->bands) {
-        compute_changes(op, item - block->bands, block->first_row, block->rows, thread);
-        return;
-    }
-    const Band band = band_of(block, item);
-    const float *row = op->x + (block->first_row + start_of_band(block, item)) * op->matrix.inputs;
-    for (int64_t r = 0; r < band.rows; r++, row += op->matrix.inputs)
-        (is_quantised(&op->matrix) ? arrange_quantised : arrange_dense)(&op->matrix, &op->norm, row, band, r);
+    if (item < block->bands) arrange_band(block, item);
+    else compute_changes(block->op, item - block->bands, block->first_row, block->rows, thread);
 }
 
 // Looks up a band's adapters, and prefetches their part of a strip, which arrives while the tiles are computed.
@@ -79,7 +74,7 @@ INLINE void finish_vector(const Linear *op, int64_t first_row, int64_t rows, con
     float *out = op->out + first_row * matrix.width + column;
     for (int64_t r = 0; r < rows; r++, out += matrix.width) {
         floats y = activate(op->activation, (right ? sums[r].right : sums[r].left) + bias);
-        if (matrix.gated) y *= sums[r].right + value_bias;
+        if (matrix.gated) y *= gated_value(op->activation, sums[r].right + value_bias);
         if (op->accumulate) y += load_first(out, count);
         store_first(out, y, count);
     }
@@ -94,14 +89,14 @@ static void finish_panel(const Linear *op, int64_t first_row, int64_t rows, cons
 // Bands share the fetching of the next strip. A lone band on floats does better to look only a little way ahead.
 static Lookahead lookahead_of(const Block *block, int64_t band, const char *weights) {
     if (block->bands == 1 && !is_quantised(&block->op->matrix)) return just_ahead(weights, panels_at_once(block->rows));
-    return (Lookahead){weights + STRIP * block->panel_bytes, block->panel_bytes * band / block->bands,
+    return (Lookahead){weights + block->to_next_strip, block->panel_bytes * band / block->bands,
                        divide_up(CACHE_LINE, block->bands)};
 }
 
-static void multiply_strip(const Block *block, int64_t index, int64_t first_panel) {
+void multiply_strip(const Block *block, int64_t index, int64_t strip) {
     const Linear *op = block->op;
     const Band band = band_of(block, index);
-    const int64_t start = start_of_band(block, index);
+    const int64_t start = start_of_band(block, index), first_panel = strip * STRIP;
     const int panels = panels_at_once(band.rows);
     const bool has_adapters = op->adapters.token_slots;
     Adaptation adaptations[TILE_ROWS];
@@ -119,30 +114,22 @@ static void multiply_strip(const Block *block, int64_t index, int64_t first_pane
     }
 }
 
+INLINE int64_t items_per_strip(const Block *block) { return divide_up(block->bands, BANDS_PER_ITEM); }
+
 static void multiply_item(const void *context, int64_t item, Thread thread) {
     (void)thread;
     const Block *block = context;
-    const int64_t first_band = item % block->items_per_strip * BANDS_PER_ITEM;
+    const int64_t strip = item / items_per_strip(block), first_band = item % items_per_strip(block) * BANDS_PER_ITEM;
     for (int64_t index = first_band; index < min(first_band + BANDS_PER_ITEM, block->bands); index++)
-        multiply_strip(block, index, item / block->items_per_strip * STRIP);
+        multiply_strip(block, index, strip);
 }
 
 void op_linear(Pool *pool, const void *arguments, int64_t rows) {
     const Linear *op = arguments;
-    const Matrix *matrix = &op->matrix;
-    const int64_t blocks = divide_up(rows, op->workspace_rows);
-    const bool quantised = is_quantised(matrix);
-    Block block = {
-        .op = op,
-        .row_bytes = quantised ? quantised_row_bytes(matrix) : dense_row_bytes(matrix->dtype, matrix->inputs),
-        .panel_bytes = quantised ? quantised_panel_bytes(matrix) : panel_bytes(matrix),
-    };
-    for (int64_t index = 0; index < blocks; index++) {
-        block.first_row = start_of_part(index, blocks, rows);
-        block.rows = start_of_part(index + 1, blocks, rows) - block.first_row;
-        block.bands = divide_up(block.rows, quantised ? QUANTISED_TILE_ROWS : TILE_ROWS);
-        block.items_per_strip = divide_up(block.bands, BANDS_PER_ITEM);
+    for (int64_t index = 0, blocks = divide_up(rows, op->workspace_rows); index < blocks; index++) {
+        const int64_t first_row = start_of_part(index, blocks, rows);
+        const Block block = block_of(op, first_row, start_of_part(index + 1, blocks, rows) - first_row);
         parallel_for(pool, block.bands + op->adapters.num_places / RUN, prepare_item, &block);
-        parallel_for(pool, count_strips(matrix) * block.items_per_strip, multiply_item, &block);
+        parallel_for(pool, count_strips(&op->matrix) * items_per_strip(&block), multiply_item, &block);
     }
 }

@@ -12,7 +12,7 @@ typedef int64_t DType;
 enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3, FLOAT8_E5M2 };  // the last two only for the cache
 
 typedef int64_t Activation;
-enum { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };
 
 typedef int64_t Code;
 enum { INT4, INT8, FP4, FP8 };
@@ -154,6 +154,27 @@ typedef struct {
 } Linear;
 
 typedef struct {
+    const float *x;
+    Norm norm;
+    const float *scores;  // [rows][count]: the router's product
+    int64_t count;
+    int64_t num_chosen;
+    int64_t renormalised;
+    Matrix up;  // the first expert's; the others' panels and biases follow its own
+    Matrix down;
+    Activation activation;
+    int64_t accumulate;  // add to `out`, which is the residual and may be x
+    float *out;
+    int64_t group_rows;        // the most that share one reading of an expert
+    int64_t workspace_tokens;  // each of the rest has a row for every choice of that many tokens
+    char *choices;             // of 3 words
+    char *groups;              // of 3 words
+    int32_t *sources;
+    char *bands;      // for the input of either matrix
+    float *products;  // for the product of either
+} MixExperts;
+
+typedef struct {
     float *qkv;
     int64_t num_heads;
     Norm query_norm;
@@ -202,7 +223,7 @@ typedef struct {
 // Each takes the struct of its name.
 typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
 EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_scale, op_normalize,
-    op_linear, op_rotate_and_store, op_attend, op_mask, op_sample;
+    op_linear, op_mix_experts, op_rotate_and_store, op_attend, op_mask, op_sample;
 
 typedef struct {
     Operation *operation;
