@@ -31,17 +31,20 @@ def matrix_shapes(config):
 
 
 class Roofline:
-    """The head, the activations and the arithmetic have 16 bits."""
+    """The head, the activations and the arithmetic have 16 bits. Tokens choose their experts evenly; an MLP is one."""
 
     def __init__(self, config, bytes_a_second, flops, *, weight_bytes=2, cache_bytes=2):
         """`weight_bytes` and `cache_bytes` are the sizes of one number in the layers' matrices and in the KV cache."""
         layers, shapes = config["num_hidden_layers"], matrix_shapes(config)
-        body = layers * sum(outputs * inputs for outputs, inputs in shapes.values())
+        body = layers * sum(outputs * inputs for name, (outputs, inputs) in shapes.items() if "attn" in name)
         head = config["hidden_size"] * config["vocab_size"]
+        self._num_experts, self._num_chosen = config.get("num_experts", 1), config.get("num_experts_per_tok", 1)
+        expert = layers * 3 * config["hidden_size"] * config.get("moe_intermediate_size", config["intermediate_size"])
+        self._expert_bytes = weight_bytes * expert
         self._bytes_a_second, self._flops = bytes_a_second, flops
         self._model_bytes = weight_bytes * body + 2 * head
         self._token_bytes = cache_bytes * layers * 2 * shapes["self_attn.k_proj"][0]
-        self._token_operations, self._draw_operations = 2 * body, 2 * head
+        self._token_operations, self._draw_operations = 2 * (body + self._num_chosen * expert), 2 * head
         self._pair_operations = 4 * layers * shapes["self_attn.q_proj"][0]  # for one query and one key
 
     def seconds(self, requests, shared=0, *, prefill=True, decode=True):
@@ -69,4 +72,5 @@ class Roofline:
     def _step(self, tokens, draws, pairs, tokens_read):
         """Its operations and its bytes."""
         operations = tokens * self._token_operations + draws * self._draw_operations + pairs * self._pair_operations
-        return operations, self._model_bytes + tokens_read * self._token_bytes
+        experts = self._num_experts * (1 - (1 - self._num_chosen / self._num_experts) ** tokens)
+        return operations, self._model_bytes + experts * self._expert_bytes + tokens_read * self._token_bytes

@@ -18,7 +18,7 @@ from tests.kernels.quantised import make_routing, random_quantised
 from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
 from tokenmill.kernels.cuda.codes import Codes
 from tokenmill.kernels.cuda.sources import Finish
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Experts, Norm
 from tokenmill.kernels.triton import TritonKernels
 from tokenmill.kernels.triton.card import Card
 
@@ -43,9 +43,9 @@ class CompilingCard(Card):
         assert shared <= self.shared_bytes, f"{kernel.__name__} with {options} needs {shared} bytes"
 
 
-def compile_attention(kernels, size, group, *, few_sequences, cache_dtype=None):
+def compile_attention(kernels, size, group, *, few_sequences, cache_dtype=None, **traits):
     norm = Norm(torch.ones(size, dtype=kernels.dtype), 1e-5)
-    spec = AttentionSpec(8 * group, 8, size, 1.0, torch.zeros(8, size), norm, norm)
+    spec = AttentionSpec(8 * group, 8, size, 1.0, torch.zeros(8, size), norm, norm, **traits)
     cache = kernels.allocate_cache(spec, 1, 64, cache_dtype)
     for runs in [[range(2)], [range(1)] * 64] if few_sequences else [[range(2)] * 64]:
         batch = make_batch(runs, [[0]] * len(runs), 64, "cpu", num_decoding=len(runs) * (len(runs[0]) == 1))
@@ -62,6 +62,8 @@ def compile_small_kernels(kernels):
     kernels.take_rows(x, ints([0]), x)
     kernels.normalize(x, Norm(gain, 1e-5, gain, centered=True))
     kernels.linear(x, kernels.pack(x, gain[:2], gated=True), activation="gelu")
+    kernels.add_normalized(x, x, Norm(gain, 1e-5))
+    kernels.scale(x, 2.0, soft_cap=30.0)
     kernels.mask(torch.zeros(1, 151_936), torch.zeros(1, 4748, dtype=torch.int32), ints([0]))
     kernels.log_softmax(torch.zeros(1, 151_936))
     kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
@@ -78,6 +80,22 @@ def compile_quantised_and_adapted(kernels):
         kernels.linear(torch.zeros(tokens, 256, dtype=kernels.dtype), matrix, activation="silu", adapters=adapters)
 
 
+def compile_experts(kernels):
+    kernels.logits = lambda x, router: torch.zeros(len(x), router.outputs)  # cuBLAS's, which needs a card
+
+    def stack(outputs, inputs, code, **options):
+        shape = (8 * outputs, inputs)
+        weight = random_quantised(*shape, *code, fp8_inputs=code[0] == "fp8") if code else torch.zeros(shape)
+        return kernels.pack_stack(weight, torch.zeros(8 * outputs), 8, **options)
+
+    for code in None, ("fp4", 32), ("fp8", 128):
+        up, down = stack(512, 256, code, gated=True), stack(256, 256, code)
+        experts = Experts(kernels.pack(torch.zeros(8, 256)), up, down, "clamped_swiglu", 2, renormalised=True)
+        for tokens in (200, 600):
+            batch = make_batch([range(tokens)], [[0] * 10], 64, "cpu")
+            kernels.mix_experts(torch.zeros(tokens, 256, dtype=kernels.dtype), experts, batch)
+
+
 def compile_cuda_matmuls(card):
     every_kind = [Codes(True), Codes(False), Codes(False, 4, False, 1, True), Codes(True, 8, False, 4, True)]
     for index, codes in enumerate([*every_kind, Codes(True, 4, True, 8), Codes(False, 8, True)]):
@@ -86,6 +104,10 @@ def compile_cuda_matmuls(card):
             (1000, 14344, 1, False, Finish(codes.bf16, False, "gelu", residual=True)),
         ]
         version = matmul.Version(codes, *shapes[index % 2])
+        assert matmul.compile_version(card, version, card.capability)
+        assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes
+        finish = Finish(codes.bf16, True, "clamped_swiglu", gated=True) if index % 2 else Finish(codes.bf16)
+        version = matmul.Version(codes, 2880, 2880, 1 + index // 3, False, finish, experts=32, chosen=4)
         assert matmul.compile_version(card, version, card.capability)
         assert matmul.shared_bytes(version, matmul.choose_tiling(card, version)) <= card.shared_bytes
         if codes.bits < 16:
@@ -121,6 +143,9 @@ def main(name):
     for size in (128, 256) if capability >= 80 else (64, 256):  # the largest head of each tiling
         compile_attention(half, size, 4, few_sequences=capability >= 80)
     compile_attention(half, 128, 4, few_sequences=capability >= 80, cache_dtype=torch.float8_e4m3fn)
+    traits = {"window": 1024, "soft_cap": 50.0, "sinks": torch.zeros(16)}
+    compile_attention(half, 256, 2, few_sequences=capability >= 80, **traits)
+    compile_experts(half)
     compile_deterministic(TritonKernels(cpu, half.dtype, replace(card, deterministic=True)))
     if card.shared_bytes < 100 * KIB:  # float32 has one tiling for every card
         compile_attention(TritonKernels(cpu, torch.float32, card), 256, 4, few_sequences=False)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
-from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import AttentionSpec, Batch, Experts, KVCache, Matrix, Norm
 from tokenmill.kernels.triton import TritonKernels, attention
 from tokenmill.kernels.triton.ending import Ending
+from tokenmill.kernels.triton.experts.choice import choose, combine
 
 
 class CudaKernels(TritonKernels):
@@ -19,12 +20,26 @@ class CudaKernels(TritonKernels):
             return attention.attend(self.card, qkv, spec, cache, batch, prefill.attend_runs)
         return super().attend(qkv, spec, cache, batch)
 
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        card = self.card
+        if not all(matmul.suits(card, x, stack, experts.count) for stack in (experts.up, experts.down)):
+            return super().mix_experts(x, experts, batch, norm=norm, residual=residual)
+        x, norm = self._with_foldable_norm(x, norm)
+        choice = choose(card, self.logits(x, experts.router, norm=norm), experts, batch.slots)
+        return combine(card, matmul.multiply_experts(card, x, experts, norm, choice.experts), choice, residual)
+
+    def _with_foldable_norm(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+        """The small matmul folds a norm in by scaling last, and fp16 may not hold x times the gain."""
+        if norm is not None and (self.dtype != torch.bfloat16 or norm.centered or norm.bias is not None):
+            return self.normalize(x, norm), None
+        return x, norm
+
     def _multiply(self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
         card = self.card
         if matmul.suits(card, x, matrix):
-            # The matmul folds a norm in by scaling last, and fp16 may not hold x times the gain.
-            if norm is not None and (self.dtype != torch.bfloat16 or norm.centered or norm.bias is not None):
-                x, norm = self.normalize(x, norm), None
+            x, norm = self._with_foldable_norm(x, norm)
             return matmul.multiply(card, x, matrix, norm, ending)
         if dense_matmul.suits(card, x, matrix, ending):
             return dense_matmul.multiply(card, self._normalized(x, norm), matrix, ending)

@@ -17,6 +17,7 @@
 //   BF16, NORM, BIAS, GATED, RESIDUAL, FLOAT_OUT, DEPENDENT   0 or 1
 //   ACTIVATION        as activations.cuh says
 //   BITS, FLOATS, GROUPS, ZEROS   as codes.cuh says; with GROUPS, the columns of y are a multiple of 8
+//   EXPERTS, CHOSEN   as experts.cuh says; W is then one expert's part of a stack
 
 constexpr int STEPS = (INPUTS + STEP * WARPS - 1) / (STEP * WARPS);
 constexpr bool WHOLE_STEPS = INPUTS % (STEP * WARPS) == 0;
@@ -64,11 +65,20 @@ __device__ inline int piece_start(int piece, int t) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 matmul(const half_bits* x, const char* weights, const half_bits* scales, const half_bits* zeros, const float* row_scales,
-       const half_bits* gains, const half_bits* biases, void* y, int tokens, float eps) {
+       const half_bits* gains, const half_bits* biases, void* y, const int* chosen, int tokens, float eps) {
   extern __shared__ __align__(16) float shared[];
   // In mma's layout a lane holds weight rows `g` and `g + 8`, and token `g`, for a quarter of the inputs.
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const u32 ring = (u32)__cvta_generic_to_shared(shared) + warp * DEPTH * SLOT_BYTES;
+
+  // The experts' first matmul holds the second back until the choice is made, so that one may fetch before it waits.
+  if (EXPERTS && GATED) await_inputs();
+  release_next();
+  const Share share = find_share(chosen, tokens);
+  if (!share.takers) return await_inputs();
+  const int first_row = share.expert * OUTPUTS;
+  weights += (size_t)first_row * (PADDED * BITS / 8);
+  scales += first_row, zeros += first_row, row_scales += first_row, biases += first_row;
 
   auto fetch_weights = [&](int step) {
     if (step < STEPS) {
@@ -85,7 +95,7 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
         }
         if (lane < 2 * GROUPS * (1 + ZEROS)) {  // each lane 8 rows of one group
           const int group = first / STEP * GROUPS + lane / 2 % max(GROUPS, 1);
-          const int at = group * OUTPUTS + weight_row(blockIdx.x * TILES + tile, lane % 2 * 8, 8);
+          const int at = group * OUTPUTS * max(EXPERTS, 1) + weight_row(blockIdx.x * TILES + tile, lane % 2 * 8, 8);
           copy_from(to + CODE_BYTES, lane < 2 * GROUPS ? scales : zeros, 2 * at, first < PADDED);
         }
       }
@@ -103,7 +113,7 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
         const int token = octet * 8 + g, input = (step * WARPS + warp) * STEP + piece_start(piece, t);
         u32* words = to[octet] + piece * 4;
         words[0] = words[1] = words[2] = words[3] = 0;
-        if (token < tokens && input < INPUTS) read_global(words, x + token * INPUTS + input);
+        if (token < tokens && share.has(token) && input < INPUTS) read_global(words, x + share.x_row(token) * INPUTS + input);
       }
   };
 
@@ -170,7 +180,6 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
     fetch_weights(step + DEPTH);
   };
 
-  release_next();
 #pragma unroll
   for (int step = 0; step < DEPTH; step++) fetch_weights(step);
   constexpr int ROW_BYTES = PADDED * BITS / 8, IN_RING = DEPTH * WARPS * STEP * BITS / 8;
@@ -213,16 +222,17 @@ matmul(const half_bits* x, const char* weights, const half_bits* scales, const h
 
   if (!finishes) return;
   for (int token = first_token; token < tokens; token += TOKEN_STRIDE) {
+    if (!share.has(token)) continue;
     auto total = [&](int place) {
       float sum = 0;
 #pragma unroll
       for (int slice = 0; slice < WARPS; slice++) sum += shared[(slice * OCTETS * 8 + token) * PITCH + place];
       return sum;
     };
-    const int row = own / TILE_COLUMNS * 16 + own % TILE_COLUMNS, at = token * COLUMNS + column;
+    const int row = own / TILE_COLUMNS * 16 + own % TILE_COLUMNS, at = share.y_row(token) * COLUMNS + column;
     const float scale = NORM ? rsqrtf(total(16 * TILES) / INPUTS + eps) : 1;
     float result = ACTIVATION(total(row) * row_scale * scale + bias);
-    if (GATED) result *= total(row + 8) * value_row_scale * scale + value_bias;
+    if (GATED) result *= gated_value<ACTIVATION>(total(row + 8) * value_row_scale * scale + value_bias);
     if (RESIDUAL) result += widen(token == first_token ? first_residual : y16[at]);
     if (FLOAT_OUT) ((float*)y)[at] = result;
     else y16[at] = narrow(result);

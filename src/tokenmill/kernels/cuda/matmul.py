@@ -11,12 +11,12 @@ from torch import Tensor
 from tokenmill.kernels.cuda import nvrtc
 from tokenmill.kernels.cuda.codes import STEP, Codes, addresses
 from tokenmill.kernels.cuda.sources import Finish, compile_kernel, read
-from tokenmill.kernels.operands import Matrix, Norm
+from tokenmill.kernels.operands import Experts, Matrix, Norm
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending
 
 MAX_TOKENS = 16
-ARGUMENT_TYPES = (*[ctypes.c_void_p] * 8, ctypes.c_int, ctypes.c_float)
+ARGUMENT_TYPES = (*[ctypes.c_void_p] * 9, ctypes.c_int, ctypes.c_float)
 
 
 class Tiling(NamedTuple):
@@ -35,11 +35,14 @@ class Version(NamedTuple):
     octets: int
     norm: bool
     finish: Finish
+    experts: int = 0
+    chosen: int = 0
 
 
 def choose_tiling(card: Card, version: Version) -> Tiling:
     steps, tiles_each = -(-version.inputs // STEP), version.outputs / 16 / card.multiprocessors
     room = card.shared_bytes // 2  # two blocks to a multiprocessor
+    tiles_each *= version.chosen or 1
     if version.codes.bits == 16:
         is_large = version.outputs * version.inputs >= 50_000_000
         tiles, warps, depth = 1, 8 if is_large or steps <= 24 else 4, 3
@@ -67,7 +70,7 @@ def shared_bytes(version: Version, tiling: Tiling) -> int:
 def compile_version(card: Card, version: Version, capability: int) -> bytes:
     settings = version._asdict() | choose_tiling(card, version)._asdict()
     settings |= settings.pop("codes")._asdict() | settings.pop("finish")._asdict()
-    return compile_kernel(read("codes.cuh", "matmul.cu"), card, settings, capability)
+    return compile_kernel(read("codes.cuh", "experts.cuh", "matmul.cu"), card, settings, capability)
 
 
 @cache
@@ -85,10 +88,10 @@ def _load(card: Card, device: torch.device, version: Version) -> tuple[nvrtc.Ker
     return kernel, -(-version.outputs // (16 * tiling.tiles))
 
 
-def suits(card: Card, x: Tensor, matrix: Matrix) -> bool:
+def suits(card: Card, x: Tensor, matrix: Matrix, num_experts: int = 1) -> bool:
     """Rows of x, and the scales of neighbouring outputs, are read 16 bytes at a time."""
     has_scales = matrix.encoding is not None and matrix.encoding.scales is not None
-    fits = x.shape[1] % 8 == 0 and not (has_scales and matrix.outputs % (8 + 8 * matrix.gated))
+    fits = matrix.inputs % 8 == 0 and not (has_scales and matrix.outputs // num_experts % (8 + 8 * matrix.gated))
     return fits and len(x) <= MAX_TOKENS and not card.deterministic
 
 
@@ -106,7 +109,35 @@ def version_for(x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) ->
 def multiply(card: Card, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Tensor:
     """`norm` must be an RMSNorm with no bias."""
     y = ending.output(x, matrix)
-    others = [0 if tensor is None else tensor.data_ptr() for tensor in (norm.gain if norm else None, matrix.bias, y)]
-    kernel, blocks = _load(card, x.device, version_for(x, matrix, norm, ending))
-    kernel.launch((blocks, 1, 1), x.data_ptr(), *addresses(matrix), *others, len(x), norm.eps if norm else 0.0)
+    _launch(card, version_for(x, matrix, norm, ending), 1, x, matrix, norm, y, None)
     return y
+
+
+def multiply_experts(card: Card, x: Tensor, experts: Experts, norm: Norm | None, chosen: Tensor) -> Tensor:
+    """Each pair's result, unweighted."""
+    for stack, ending in (experts.up, Ending(experts.activation)), (experts.down, Ending()):
+        version = version_for(x[: len(chosen)], stack, norm, ending)._replace(
+            outputs=stack.outputs // experts.count, experts=experts.count, chosen=experts.num_chosen
+        )
+        y = x.new_empty(chosen.numel(), version.outputs // (1 + stack.gated))
+        _launch(card, version, min(experts.count, len(y)), x, stack, norm, y, chosen)
+        x, norm = y, None
+    return x
+
+
+def _launch(
+    card: Card,
+    version: Version,
+    layers: int,
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None,
+    y: Tensor,
+    chosen: Tensor | None,
+) -> None:
+    others = [
+        0 if tensor is None else tensor.data_ptr() for tensor in (norm.gain if norm else None, matrix.bias, y, chosen)
+    ]
+    tokens, eps = len(x if chosen is None else chosen), norm.eps if norm else 0.0
+    kernel, blocks = _load(card, x.device, version)
+    kernel.launch((blocks, layers, 1), x.data_ptr(), *addresses(matrix), *others, tokens, eps)

@@ -16,7 +16,7 @@
 
 constexpr int ROWS = 128, TILE = 128, WORKERS = 256;
 constexpr int HALF_BYTES = TILE * 128, TILE_BYTES = SIZE / 64 * HALF_BYTES;  // a tile is [SIZE / 64][key][64 channels]
-constexpr float NO_SCORE = -1e30f;
+constexpr float NO_SCORE = -1e30f, LOG2_E = 1.44269504f;
 
 struct Runs {
   const int4* work;
@@ -161,7 +161,7 @@ struct Softmax {
   }
 };
 
-__device__ inline void attend(const Ring ring, const Runs& runs, u32* queries, float scale, float value_scale) {
+__device__ inline void attend(const Ring ring, const Runs& runs, u32* queries, const float* sinks, float scale, float value_scale) {
   const int side = __shfl_sync(~0u, threadIdx.x / 128, 0), t = threadIdx.x % 4;
   auto await_turn = [&] { asm volatile("bar.sync %0, %1;" :: "r"(1 + side), "n"(WORKERS) : "memory"); };
   auto pass_turn = [&] { asm volatile("bar.arrive %0, %1;" :: "r"(2 - side), "n"(WORKERS) : "memory"); };
@@ -241,6 +241,7 @@ __device__ inline void attend(const Ring ring, const Runs& runs, u32* queries, f
     for (int row = 0; row < 2; row++) {
       float total = softmax.total[row];
       for (int distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+      if (sinks && heads[row]) total += exp2_of(sinks[(heads[row] - queries) / (SIZE / 2) % (KV_HEADS * GROUP)] * LOG2_E - softmax.top[row]);
       const float factor = __fdividef(value_scale, total);
 #pragma unroll
       for (int i = 0; i < SIZE / 8; i++)
@@ -252,7 +253,8 @@ __device__ inline void attend(const Ring ring, const Runs& runs, u32* queries, f
 extern "C" __global__ void __launch_bounds__(WORKERS + 128, 1)
 prefill(const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map, const uint2* keys,
         const uint2* values, u32* queries, const int4* work, const int* starts, const int* context_lengths,
-        const int* table_starts, const int* block_table, int num_items, float scale, float value_scale) {
+        const int* table_starts, const int* block_table, const float* sinks, int num_items, float scale,
+        float value_scale) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring = {(u32)__cvta_generic_to_shared(shared)};
   const Runs runs = {work, starts, context_lengths, table_starts, block_table, num_items};
@@ -268,6 +270,6 @@ prefill(const __grid_constant__ TensorMap key_map, const __grid_constant__ Tenso
     else if (warp == WORKERS / 32) fetch(ring, runs, key_map, value_map);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(MANTISSA ? 224 : 232));
-    attend(ring, runs, queries, scale, value_scale);
+    attend(ring, runs, queries, sinks, scale, value_scale);
   }
 }

@@ -19,7 +19,7 @@ from tokenmill.kernels.triton.card import Card
 
 ROWS, TILE, STAGES = 128, 128, 3
 MIN_TILES_PER_MULTIPROCESSOR = 2  # with fewer, Triton's kernel fills the card better, by cutting the keys into parts
-ARGUMENT_TYPES = (None, None, *[ctypes.c_void_p] * 8, ctypes.c_int, ctypes.c_float, ctypes.c_float)
+ARGUMENT_TYPES = (None, None, *[ctypes.c_void_p] * 9, ctypes.c_int, ctypes.c_float, ctypes.c_float)
 
 
 class Version(NamedTuple):
@@ -38,7 +38,7 @@ class Version(NamedTuple):
 
 
 def suits(card: Card, tokens: int, spec: AttentionSpec) -> bool:
-    is_plain = spec.causal and spec.window is None and spec.head_size in (64, 128)
+    is_plain = spec.causal and spec.window is None and spec.soft_cap is None and spec.head_size in (64, 128)
     is_long = tokens * spec.num_heads >= MIN_TILES_PER_MULTIPROCESSOR * ROWS * card.multiprocessors
     return card.capability == 90 and is_plain and is_long
 
@@ -80,5 +80,6 @@ def attend_runs(card: Card, queries: Tensor, runs: Queries, spec: AttentionSpec,
         (card.multiprocessors, 1, 1),
         *(NO_MAP if cache.is_fp8 else tensor_map(part, version.box) for part in (cache.keys, cache.values)),
         *(tensor.data_ptr() for tensor in (cache.keys, cache.values, *tensors)),
+        0 if spec.sinks is None else spec.sinks.data_ptr(),
         *(len(items), spec.scale * LOG2_E * key_scale, value_scale),
     )

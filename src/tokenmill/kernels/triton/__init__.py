@@ -11,13 +11,15 @@ from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.interface import Recorder
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, Experts, KVCache, Matrix, Norm
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.reference.quantised import STEP
 from tokenmill.kernels.triton import adapters as low_rank
 from tokenmill.kernels.triton import attention, codes, matmul, rowwise, sampling
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending, end
+from tokenmill.kernels.triton.experts import grouped
+from tokenmill.kernels.triton.experts.choice import choose, combine
 from tokenmill.kernels.triton.graphs import GraphRecorder
 
 # With more, unpacking a quantised matrix for the moment costs less than cuBLAS then gains.
@@ -64,8 +66,14 @@ class TritonKernels(ReferenceKernels):
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         rowwise.take_rows(self.card, x, rows, out)
 
+    def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
+        return rowwise.scale(self.card, x, factor, soft_cap)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalize(self.card, x, norm)
+
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.add_normalized(self.card, residual, x, norm)
 
     def linear(
         self,
@@ -83,6 +91,17 @@ class TritonKernels(ReferenceKernels):
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, adapters: Adapters | None = None
     ) -> Tensor:
         return self._adapt_and_multiply(x, matrix, norm, Ending(wide=True), adapters)
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        card, x = self.card, self._normalized(x, norm)
+        choice = choose(card, self.logits(x, experts.router), experts, batch.slots)
+        groups = grouped.group(card, choice.experts, experts.count)
+        for stack, activation in (experts.up, experts.activation), (experts.down, None):
+            x, scales = rowwise.round_to_fp8(card, x, None) if self._multiplies_in_fp8(stack) else (x, None)
+            x = grouped.multiply(card, x, scales, stack, groups, Ending(activation), self.dtype)
+        return combine(card, x, choice, residual)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(self.card, qkv, spec, cache, batch)

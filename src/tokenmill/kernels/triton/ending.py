@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.config.model import Activation
+from tokenmill.config.model import CLAMP, ExpertActivation
 from tokenmill.kernels.operands import Matrix
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
 SPAN = 1024  # columns that one program finishes
+_CLAMP = tl.constexpr(CLAMP)
 
 
 class Ending(NamedTuple):
-    activation: Activation | None = None
+    activation: ExpertActivation | None = None
     residual: Tensor | None = None
     wide: bool = False  # the result is float32
 
@@ -45,6 +46,10 @@ def store_ended(
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif KIND == "relu":
         y = tl.where(y < 0, 0.0, y)  # keeps a NaN
+    elif KIND == "clamped_swiglu":
+        y = tl.where(y > _CLAMP, _CLAMP, y)
+        y *= tl.sigmoid(1.702 * y)
+        values = tl.where(values > _CLAMP, _CLAMP, tl.where(values < -_CLAMP, -_CLAMP, values)) + 1
     else:
         tl.static_assert(KIND == "identity")
     if GATED:

@@ -59,52 +59,31 @@ def _inputs_at(x_rows, at, inputs, WHOLE_STEPS: tl.constexpr):
     return tl.load(x_rows + at[:, None]) if WHOLE_STEPS else tl.load(x_rows + at[:, None], at[:, None] < inputs, 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens", "parts"])
-def _matmul(
-    X,
-    TOKEN_SCALES,
-    BIAS,
-    OUT,
-    tokens,
-    parts,
-    columns,
-    CODES,
-    SCALES,
-    ZEROS,
-    ROW_SCALES,
-    outputs,
-    inputs,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    KIND: tl.constexpr,
-    GATED: tl.constexpr,
-    RESIDUAL: tl.constexpr,
-    WHOLE_STEPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-):
-    release_next(DEPENDENT)
-    COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
-    row_tiles, token_tiles = tl.cdiv(columns, COLUMNS), tl.cdiv(tokens, TOKENS)
-    program, part = tl.program_id(0), tl.program_id(1)
-    token_tile, row_tile = tl.swizzle2d(
-        program // row_tiles, program % row_tiles, token_tiles, row_tiles, TOKEN_TILES_TOGETHER
-    )
+@triton.jit
+def tile_rows(row_tile, columns, ROWS: tl.constexpr, GATED: tl.constexpr):
+    """The rows of the weight that a tile multiplies. Those past the end wrap round, and are never stored."""
     index = tl.arange(0, ROWS)
     if GATED:  # 8 gates, then their 8 values: in the tensor cores' layout, one thread then holds both
-        rows = (row_tile * COLUMNS + index // 16 * 8 + index % 8) % columns + index // 8 % 2 * columns
+        rows = (row_tile * (ROWS // 2) + index // 16 * 8 + index % 8) % columns + index // 8 % 2 * columns
     else:
-        rows = (row_tile * COLUMNS + index) % columns  # those past the end are never stored
-    token = token_tile * TOKENS + tl.arange(0, TOKENS)
-    steps = tl.cdiv(inputs, DENSE_STEP if CODE is None else STEP)
-    x_rows = X + (token % tokens).to(tl.int64)[None, :] * inputs
+        rows = (row_tile * ROWS + index) % columns
+    return rows
 
-    await_inputs(DEPENDENT)
+
+@triton.jit
+def tile_product(
+    X, TOKEN_SCALES, token, CODES, SCALES, ZEROS, ROW_SCALES, rows, outputs, inputs, part, parts,
+    CODE: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, WHOLE_STEPS: tl.constexpr,
+):  # fmt: skip
+    """The sums and, if GATED, their values, as [columns, tokens]. Plain floats are taken DEPTH inputs at a time."""
+    ROWS: tl.constexpr = rows.shape[0]
+    TOKENS: tl.constexpr = token.shape[0]
+    steps = tl.cdiv(inputs, DEPTH if CODE is None else STEP)
+    x_rows = X + token.to(tl.int64)[None, :] * inputs
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * steps // parts, (part + 1) * steps // parts):
         if CODE is None:
-            at = tl.arange(0, DENSE_STEP) + step * DENSE_STEP
+            at = tl.arange(0, DEPTH) + step * DEPTH
             weights = _inputs_at(CODES + rows.to(tl.int64)[None, :] * inputs, at, inputs, WHOLE_STEPS).T
             sums = tl.dot(weights, _inputs_at(x_rows, at, inputs, WHOLE_STEPS), sums, input_precision="ieee")
         elif TOKEN_SCALES is None:
@@ -124,10 +103,32 @@ def _matmul(
     if ROW_SCALES is not None:
         sums *= tl.load(ROW_SCALES + rows)[:, None]
     if TOKEN_SCALES is not None:
-        sums *= tl.load(TOKEN_SCALES + token % tokens)[None, :]
+        sums *= tl.load(TOKEN_SCALES + token)[None, :]
     values = sums
     if GATED:
-        sums, values = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1).reshape(COLUMNS, TOKENS, 2).split()
+        sums, values = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1).reshape(ROWS // 2, TOKENS, 2).split()
+    return sums, values
+
+
+@triton.jit(do_not_specialize=["tokens", "parts"])
+def _matmul(
+    X, TOKEN_SCALES, BIAS, OUT, tokens, parts, columns, CODES, SCALES, ZEROS, ROW_SCALES, outputs, inputs,
+    CODE: tl.constexpr, GROUP: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    release_next(DEPENDENT)
+    COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
+    row_tiles, token_tiles = tl.cdiv(columns, COLUMNS), tl.cdiv(tokens, TOKENS)
+    program, part = tl.program_id(0), tl.program_id(1)
+    token_tile, row_tile = tl.swizzle2d(
+        program // row_tiles, program % row_tiles, token_tiles, row_tiles, TOKEN_TILES_TOGETHER
+    )
+    rows, token = tile_rows(row_tile, columns, ROWS, GATED), token_tile * TOKENS + tl.arange(0, TOKENS)
+    await_inputs(DEPENDENT)
+    sums, values = tile_product(
+        X, TOKEN_SCALES, token % tokens, CODES, SCALES, ZEROS, ROW_SCALES, rows, outputs, inputs, part, parts,
+        CODE, GROUP, GATED, DENSE_STEP, WHOLE_STEPS,
+    )  # fmt: skip
     column = row_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     out = OUT + (token.to(tl.int64) * parts + part)[None, :] * columns + column
     live = (column < columns) & (token < tokens)[None, :]

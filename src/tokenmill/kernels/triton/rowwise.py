@@ -55,6 +55,35 @@ def mask(card: Card, logits: Tensor, masks: Tensor, places: Tensor) -> None:
 
 
 @triton.jit
+def tanh(x, EXACT: tl.constexpr):
+    """Its error is about 1e-7, or with EXACT that share of the result."""
+    y = 2 * tl.sigmoid(2 * x) - 1
+    if EXACT:
+        square = x * x
+        y = tl.where(square < 1 / 16, x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))), y)
+    return y
+
+
+@triton.jit
+def _scale(X, factor, SIZE: tl.constexpr, CAP: tl.constexpr, SPAN: tl.constexpr, DEPENDENT: tl.constexpr):
+    release_next(DEPENDENT)
+    await_inputs(DEPENDENT)
+    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    at = X + tl.program_id(0).to(tl.int64) * SIZE + column
+    x = tl.load(at, column < SIZE).to(tl.float32) * factor
+    if CAP is not None:
+        x = tanh(x / CAP, True) * CAP
+    tl.store(at, x, column < SIZE)
+
+
+def scale(card: Card, x: Tensor, factor: float, soft_cap: float | None) -> Tensor:
+    rows, size = x.shape
+    grid = (rows, triton.cdiv(size, SPAN))
+    card.launch(_scale, grid, x, float(factor), SIZE=size, CAP=soft_cap, SPAN=SPAN, DEPENDENT=card.has_dependent_launch)
+    return x
+
+
+@triton.jit
 def _normalize(
     X,
     GAIN,
@@ -65,6 +94,7 @@ def _normalize(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
+    ADDS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     release_next(DEPENDENT)
@@ -85,7 +115,13 @@ def _normalize(
         scale = tl.maximum(tl.max(tl.abs(x)), 1e-20) / FP8_MAX
         tl.store(SCALES + tl.program_id(0), scale)
         x *= 1 / scale
+    if ADDS:
+        x += tl.load(OUT + at, live, 0.0).to(tl.float32)
     tl.store(OUT + at, x, live)
+
+
+def add_normalized(card: Card, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+    return _launch_normalize(card, x, norm, residual, None, adds=True)
 
 
 def normalize(card: Card, x: Tensor, norm: Norm) -> Tensor:
@@ -98,7 +134,9 @@ def round_to_fp8(card: Card, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tens
     return _launch_normalize(card, x, norm, torch.empty_like(x, dtype=torch.float8_e4m3fn), scales), scales
 
 
-def _launch_normalize(card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> Tensor:
+def _launch_normalize(
+    card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, *, adds: bool = False
+) -> Tensor:
     padded = triton.next_power_of_2(x.shape[1])
     card.launch(
         _normalize,
@@ -107,6 +145,7 @@ def _launch_normalize(card: Card, x: Tensor, norm: Norm | None, out: Tensor, sca
         SIZE=x.shape[1],
         PADDED=padded,
         CENTERED=norm is not None and norm.centered,
+        ADDS=adds,
         DEPENDENT=card.has_dependent_launch,
         num_warps=min(max(padded // 512, 1), 16),
     )

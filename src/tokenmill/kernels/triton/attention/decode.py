@@ -23,7 +23,15 @@ from tokenmill.kernels.triton.attention.cache import (
     to_meet_cache,
 )
 from tokenmill.kernels.triton.attention.heads import head_arguments, head_factors, prepared_heads, with_faults_in_key
-from tokenmill.kernels.triton.attention.softmax import LOG2_E, NO_SCORE, Tiling, accumulate, fold
+from tokenmill.kernels.triton.attention.softmax import (
+    NO_SCORE,
+    Tiling,
+    accumulate,
+    capped,
+    fold,
+    score_arguments,
+    with_sinks,
+)
 from tokenmill.kernels.triton.attention.work import decode_work, first_to_decode, is_last_to_arrive, load_item
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
@@ -54,7 +62,7 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
 def _decode(
     QKV, OUT, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, LOG_TOTALS, CONTEXT_LENGTHS, TABLE_STARTS, BLOCK_TABLE,
     SKIPPED, PREFIX_LOG_TOTALS, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
-    eps, scale, key_scale, value_scale, MANTISSA: tl.constexpr,
+    SINKS, eps, scale, key_scale, value_scale, CAP: tl.constexpr, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -104,9 +112,12 @@ def _decode(
     key = store_heads(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE), key_scale, MANTISSA)
     value = store_heads(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE), value_scale, MANTISSA)
     queries, scale = to_meet_cache(queries, MANTISSA), scale * key_scale
-    top = tl.where(is_last, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
+    top = tl.where(is_last, capped(tl.sum(queries.to(tl.float32) * key, 1), scale, CAP, True) * scale, NO_SCORE)
     total = tl.zeros((ROWS,), tl.float32) + is_last.to(tl.float32)
     weighted = total[:, None] * value
+    weighted, top, total = with_sinks(
+        weighted, top, total, SINKS, head.reshape(ROWS), is_last & (row.reshape(ROWS) < GROUP)
+    )
     OUT += sequence.to(tl.int64) * HEADS * SIZE
     if SKIPPED is not None:
         has_prefix = is_last & (first > 0)
@@ -117,7 +128,9 @@ def _decode(
     if PRELOAD:
         seen = start + tl.arange(0, TILE)[None, :]
         visible = (seen >= first) & (seen < end)
-        weighted, top, total = accumulate(weighted, top, total, queries, first_keys, first_values, visible, scale, True)
+        weighted, top, total = accumulate(
+            weighted, top, total, queries, first_keys, first_values, visible, scale, CAP, True
+        )
         start += TILE
     for tile in range(start, end, TILE):
         keys, values = load_tile(
@@ -125,7 +138,7 @@ def _decode(
         )
         seen = tile + tl.arange(0, TILE)[None, :]
         visible = (seen >= first) & (seen < end)
-        weighted, top, total = accumulate(weighted, top, total, queries, keys, values, visible, scale, True)
+        weighted, top, total = accumulate(weighted, top, total, queries, keys, values, visible, scale, CAP, True)
 
     weighted *= value_scale
     if parts == 1:
@@ -201,7 +214,7 @@ def attend_decoding(
         BLOCK_TABLE=batch.block_table,
         SKIPPED=skipped,
         PREFIX_LOG_TOTALS=prefix_log_totals,
-        scale=spec.scale * LOG2_E,
+        SINKS=spec.sinks,
         WINDOW=window,
         ROWS=ROWS,
         TILE=tiling.keys,
@@ -214,4 +227,5 @@ def attend_decoding(
         num_stages=tiling.stages,
         **cache_arguments(card, spec, cache),
         **head_arguments(spec, batch),
+        **score_arguments(spec),
     )

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache
 from tokenmill.kernels.triton.attention.cache import cache_arguments, load_tile, padded_size, to_meet_cache
-from tokenmill.kernels.triton.attention.softmax import LOG2_E, Tiling, accumulate, empty_state, fold
+from tokenmill.kernels.triton.attention.softmax import (
+    Tiling,
+    accumulate,
+    empty_state,
+    fold,
+    score_arguments,
+    with_sinks,
+)
 from tokenmill.kernels.triton.attention.work import (
     Queries,
     first_visible,
@@ -27,6 +34,7 @@ from tokenmill.kernels.triton.attention.work import (
 from tokenmill.kernels.triton.card import Card, await_inputs, release_next
 
 PROGRAMS_PER_MULTIPROCESSOR = 2  # to aim for, by cutting contexts into parts
+LONG_WINDOW = tl.constexpr(512)
 
 
 def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KVCache) -> Tiling:
@@ -43,44 +51,48 @@ def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KV
 
 @triton.jit
 def _attend_part(
-    queries, position, KEYS, VALUES, blocks, kv_head, start, stop, first, shared, end, scale,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, MANTISSA: tl.constexpr,
+    queries, position, KEYS, VALUES, blocks, kv_head, start, stop, first, first_shared, shared, end, scale,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, MANTISSA: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """The state for the keys start..stop. Some row sees each of first..end, and every row each before `shared`."""
+    """The state for the keys start..stop. Some row sees each of first..end, and every row first_shared..shared."""
     PADDED: tl.constexpr = queries.shape[1]
     weighted, top, total = empty_state(queries.shape[0], PADDED)
     start, stop = tl.maximum(start, first // TILE * TILE), tl.minimum(stop, end)
-    if WINDOW == 0:
-        masked_from = tl.minimum(shared, stop) // TILE * TILE
-        for tile in range(start, masked_from, TILE):
+    # A window's edge, the tiles that need no mask, and the rest. A short window has too few for loops of their own.
+    for stretch in tl.static_range(1 if WINDOW == 0 else (0 if WINDOW >= LONG_WINDOW else 2), 3):
+        until = stop
+        if stretch == 0:
+            until = tl.minimum(tl.cdiv(first_shared, TILE), stop // TILE) * TILE
+        elif stretch == 1:
+            until = tl.minimum(shared, stop) // TILE * TILE
+        for tile in range(start, until, TILE):
             keys, values = load_tile(
-                KEYS, VALUES, blocks, kv_head, tile, 0, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, False
+                KEYS, VALUES, blocks, kv_head, tile, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE,
+                stretch != 1,
+            )  # fmt: skip
+            seen = tile + tl.arange(0, TILE)[None, :]
+            visible = (seen <= position) if CAUSAL else (seen < end)
+            if WINDOW > 0:
+                visible = visible & (tl.abs(position - seen) < WINDOW)
+            weighted, top, total = accumulate(
+                weighted, top, total, queries, keys, values, visible, scale, CAP, stretch != 1
             )
-            weighted, top, total = accumulate(weighted, top, total, queries, keys, values, True, scale, False)
-        start = tl.maximum(start, masked_from)
-    for tile in range(start, stop, TILE):
-        keys, values = load_tile(
-            KEYS, VALUES, blocks, kv_head, tile, first, end, KV_HEADS, BLOCK, SIZE, PADDED, MANTISSA, TILE, True
-        )
-        seen = tile + tl.arange(0, TILE)[None, :]
-        visible = (seen <= position) if CAUSAL else (seen < end)
-        if WINDOW > 0:
-            visible = visible & (tl.abs(position - seen) < WINDOW)
-        weighted, top, total = accumulate(weighted, top, total, queries, keys, values, visible, scale, True)
+        start = tl.maximum(start, until)
     return weighted, top, total
 
 
 @triton.jit
 def _prefill(
     QUERIES, LOG_TOTALS, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, PARTIAL_SUMS,
-    STARTS, CONTEXT_LENGTHS, TABLE_STARTS, MEMBERS, BLOCK_TABLE, scale, key_scale, value_scale,
+    STARTS, CONTEXT_LENGTHS, TABLE_STARTS, MEMBERS, BLOCK_TABLE, SINKS, scale, key_scale, value_scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     MANTISSA: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    SPANS: tl.constexpr, DEPENDENT: tl.constexpr,
+    CAP: tl.constexpr, SPANS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_next(DEPENDENT)
     await_inputs(DEPENDENT)
+    HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     run, index, parts, first_place = load_item(WORK, tl.program_id(0) // KV_HEADS)
     if parts == 0:
@@ -103,11 +115,12 @@ def _prefill(
 
     position = num_cached + row[:, None] // GROUP
     first_position, last_position = num_cached + first_row // GROUP, num_cached + (first_row + ROWS - 1) // GROUP
-    first, shared, end = first_visible(first_position, WINDOW), length, length
+    first, first_shared = first_visible(first_position, WINDOW), first_visible(last_position, WINDOW)
+    shared, end = length, length
     if CAUSAL:
         shared, end = first_position + 1, tl.minimum(last_position + 1, length)
     elif WINDOW > 0:
-        end = tl.minimum(last_position + WINDOW, length)
+        shared, end = tl.minimum(first_position + WINDOW, length), tl.minimum(last_position + WINDOW, length)
 
     run_first = first_visible(num_cached, WINDOW)
     if SPANS:
@@ -116,7 +129,8 @@ def _prefill(
         for span in range(first_span, tl.where(parts > 1, first_span, span_of(end - 1)) + 1):
             more_weighted, more_top, more_total = _attend_part(
                 queries, position, KEYS, VALUES, blocks, kv_head, span_start(span), span_start(span + 1),
-                first, shared, end, scale * key_scale, KV_HEADS, SIZE, BLOCK, MANTISSA, WINDOW, CAUSAL, TILE,
+                first, first_shared, shared, end, scale * key_scale,
+                KV_HEADS, SIZE, BLOCK, MANTISSA, CAP, WINDOW, CAUSAL, TILE,
             )  # fmt: skip
             weighted, top, total = fold(weighted, top, total, more_weighted, more_top, more_total)
     else:
@@ -124,7 +138,8 @@ def _prefill(
         start = run_first // TILE * TILE + part * keys_each
         weighted, top, total = _attend_part(
             queries, position, KEYS, VALUES, blocks, kv_head, start, tl.where(part < parts - 1, start + keys_each, end),
-            first, shared, end, scale * key_scale, KV_HEADS, SIZE, BLOCK, MANTISSA, WINDOW, CAUSAL, TILE,
+            first, first_shared, shared, end, scale * key_scale,
+            KV_HEADS, SIZE, BLOCK, MANTISSA, CAP, WINDOW, CAUSAL, TILE,
         )  # fmt: skip
 
     if parts > 1:
@@ -137,9 +152,11 @@ def _prefill(
             merged, merged_top, merged_total = _merged(
                 PARTIALS, PARTIAL_SUMS, first_place, parts, is_query, KV_HEADS, PADDED
             )
-            _store(QUERIES, LOG_TOTALS, head, is_query, merged, merged_top, merged_total, value_scale, SIZE)
+            _store(
+                QUERIES, LOG_TOTALS, SINKS, head, is_query, merged, merged_top, merged_total, value_scale, SIZE, HEADS
+            )
     else:
-        _store(QUERIES, LOG_TOTALS, head, is_query, weighted, top, total, value_scale, SIZE)
+        _store(QUERIES, LOG_TOTALS, SINKS, head, is_query, weighted, top, total, value_scale, SIZE, HEADS)
 
 
 @triton.jit
@@ -158,7 +175,10 @@ def _merged(PARTIALS, PARTIAL_SUMS, first_place, parts, is_query, KV_HEADS: tl.c
 
 
 @triton.jit
-def _store(OUT, LOG_TOTALS, head, is_query, weighted, top, total, value_scale, SIZE: tl.constexpr):
+def _store(
+    OUT, LOG_TOTALS, SINKS, head, is_query, weighted, top, total, value_scale, SIZE: tl.constexpr, HEADS: tl.constexpr
+):
+    weighted, top, total = with_sinks(weighted, top, total, SINKS, head % HEADS, is_query)
     channel = tl.arange(0, weighted.shape[1])[None, :]
     factor = value_scale / tl.where(total > 0, total, 1.0)
     tl.store(OUT + head[:, None] * SIZE + channel, weighted * factor[:, None], is_query[:, None] & (channel < SIZE))
@@ -199,7 +219,7 @@ def attend_runs(
         TABLE_STARTS=runs.table_starts,
         MEMBERS=runs.members,
         BLOCK_TABLE=batch.block_table,
-        scale=spec.scale * LOG2_E,
+        SINKS=spec.sinks if runs.members is None else None,  # for a shared prefix, decode adds them
         WINDOW=window,
         CAUSAL=spec.causal and runs.members is None,
         ROWS=tiling.rows,
@@ -209,4 +229,5 @@ def attend_runs(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **cache_arguments(card, spec, cache),
+        **score_arguments(spec),
     )
