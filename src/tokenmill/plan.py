@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from tokenmill.pooled import Pooling
@@ -72,18 +72,46 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Limits:
-    """What every plan stays within."""
+    """What every plan stays within.
 
-    max_model_len: int  # the blocks hold at least one sequence this long, so the first in line can always go on
+    Layers are in *groups*, each with one window and one block table. A *page* is one group's part of a block. All
+    pages are alike, and any may serve any group. Their numbers are what tables hold and kernels know as blocks.
+    """
+
+    max_model_len: int  # the pages hold at least one sequence this long, so the first in line can always go on
     max_num_seqs: int
     max_num_batched_tokens: int
-    num_blocks: int
+    num_blocks: int  # of all layers
     block_size: int
     prefix_caching: bool = True
     chunked_prefill: bool = True  # without it, max_num_batched_tokens is at least max_model_len
     num_adapter_slots: int = 0  # the distinct adapters that one step may use
     speculation: Speculation | None = None
     num_stages: int = 1  # of the pipeline
+    windows: tuple[int | None, ...] = (None,)  # of each group; those that keep every token come first
+    layer_groups: tuple[int, ...] = ()  # for each layer of the whole model, unless all are in the first group
+    switch_length: int | None = None  # LongRoPE's: a job that grows past it is computed again, as a *long* one
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.windows)
+
+    @property
+    def num_pages(self) -> int:
+        return self.num_blocks * self.num_groups
+
+    def groups_of(self, layers: range) -> list[int]:
+        return [self.layer_groups[layer] if self.layer_groups else 0 for layer in layers]
+
+    def pages_for(self, length: int) -> int:
+        """The most that a sequence of this length holds at once. A window and a chunk may begin anywhere in a block."""
+        size, chunk = self.block_size, self.max_num_batched_tokens
+        spans = [min(length, window + chunk + size - 2) if window else length for window in self.windows]
+        return sum(-(-span // size) for span in spans)
+
+    def in_one_group(self) -> Limits:
+        """For a draft model, whose layers all use the first group's table."""
+        return replace(self, num_blocks=self.num_pages, windows=(None,), layer_groups=())
 
     @property
     def max_drafts(self) -> int:
@@ -160,7 +188,9 @@ class Chunk(NamedTuple):
     job: Job
     start: int  # position of the first token; the cache holds all before it, or will once this step has stored its own
     token_ids: Ints  # the job's last token and its drafts may be a pending_token
-    blocks: Ints  # the job's block table, up to the block of the chunk's last token
+    # The job's block table as [blocks, groups], up to the block of the chunk's last token. Before a group's window,
+    # an entry may be any page.
+    blocks: Ints
     # One token, and earlier steps computed every token before it. The first chunk after admission is never
     # decoding, even if it is one token long: its cache hits may be blocks that this very step fills.
     decoding: bool
@@ -170,6 +200,7 @@ class Chunk(NamedTuple):
     # With prompt logprobs: positions in this chunk whose logits must score the prompt token that follows them.
     scored: range = range(0)
     num_drafts: int = 0  # its tokens after the job's last; the step draws after each of those too
+    is_long: bool = False  # see Limits.switch_length
 
     @property
     def end(self) -> int:
@@ -177,9 +208,9 @@ class Chunk(NamedTuple):
 
     def by_draw(self) -> list[Chunk]:
         """For a chunk that samples: itself as each of its draws sees it, with no drafts, with one, and so on."""
-        job, start, token_ids, blocks, decoding, _, history, scored, num_drafts = self
+        job, start, token_ids, blocks, decoding, _, history, scored, num_drafts, is_long = self
         return [
-            Chunk(job, start, token_ids[:end], blocks, decoding, True, history and history[:end], scored)
+            Chunk(job, start, token_ids[:end], blocks, decoding, True, history and history[:end], scored, 0, is_long)
             for end in (*range(-num_drafts, 0), None)
         ]
 
@@ -264,7 +295,7 @@ class Load(NamedTuple):
 
     num_running: int = 0  # jobs
     num_waiting: int = 0
-    cache_usage: float = 0.0  # the share of blocks that jobs hold
+    cache_usage: float = 0.0  # the share of pages that jobs hold
     # Since it started:
     num_preemptions: int = 0
     num_computed_tokens: int = 0  # by the steps recorded so far

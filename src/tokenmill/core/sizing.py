@@ -1,5 +1,6 @@
 """How large the batch and the cache may be. It is worked out, since a trial step would cost seconds."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import torch
 from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.parallel import num_ranks
+from tokenmill.config.parallel import num_ranks, stage_layers
+from tokenmill.core.cache_groups import grouped
 from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
@@ -16,6 +18,8 @@ from tokenmill.kernels.operands import AttentionSpec
 from tokenmill.logs import logger
 from tokenmill.parallel import Group
 from tokenmill.plan import Limits
+from tokenmill.runner.caches import page_bytes
+from tokenmill.runner.inputs import table_bytes
 
 GIB = 2**30
 SHARE_OF_FREE = 0.9  # what an engine takes at most, when it is not told
@@ -40,7 +44,10 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
         tokens = length
     num_blocks = sequences * -(-length // block_size)
     switches = args.enable_prefix_caching, args.enable_chunked_prefill
-    return Limits(length, sequences, tokens, num_blocks, block_size, *switches, num_stages=args.pipeline_parallel_size)
+    limits = Limits(length, sequences, tokens, num_blocks, block_size, *switches)
+    switch_length = config.model.rotary.switch_length if config.model.rotary else None
+    limits = replace(limits, num_stages=args.pipeline_parallel_size, switch_length=switch_length)
+    return grouped(limits, config.model.windows, with_draft_model=config.draft is not None)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -101,11 +108,11 @@ def fit_cache(
 ) -> Limits:
     """Sets the number of blocks, and shortens a default context that they could not hold.
 
-    `specs` include a draft model's, which has its own part of every block.
+    `specs` are this rank's, and then a draft model's, which has its own part of every page.
     """
     args, block_size = config.args, wanted.block_size
-    block_bytes = block_size * cache_dtype.itemsize * sum(2 * spec.num_kv_heads * spec.head_size for spec in specs)
-    room = budget.left() - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size)
+    block_bytes = _block_bytes(config, wanted, specs, cache_dtype, budget.ranks.index // args.tensor_parallel_size)
+    room = budget.left() - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
     room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
@@ -118,10 +125,10 @@ def fit_cache(
         remedy = "free some memory" if on_cpu else "free some memory, raise gpu_memory_utilization"
         remedy += " or lower max_num_batched_tokens and max_num_seqs"
         if on_cpu:
-            num_blocks = min(num_blocks, max(CPU_CACHE_BYTES // block_bytes, -(-wanted.max_model_len // block_size)))
+            num_blocks = min(num_blocks, max(CPU_CACHE_BYTES // block_bytes, _context_blocks(wanted)))
 
     num_blocks = budget.ranks.least(num_blocks)  # a block's number means the same on every rank
-    capacity, cache_bytes = num_blocks * block_size, num_blocks * block_bytes
+    limits, cache_bytes = replace(wanted, num_blocks=num_blocks), num_blocks * block_bytes
     if num_blocks == 0:
         raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
     if cache_bytes > room + budget.kept_free:
@@ -129,20 +136,44 @@ def fit_cache(
             f"A cache of {_size(cache_bytes)} does not fit in the {_size(max(room + budget.kept_free, 0))} left beside "
             "the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    if capacity < wanted.max_model_len:
+    limits = replace(limits, max_model_len=_fitted_context(limits, args, cache_bytes, remedy))
+    size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
+    context = f"{limits.max_model_len:,}"
+    if (context_room := _context_blocks(limits) * block_size) < limits.max_model_len:
+        context += f", which takes the room of {context_room:,} since layers with a window free what lies behind it"
+    logger.info("The cache holds %s tokens (%s); the context is %s.", f"{num_blocks * block_size:,}", size, context)
+    return limits
+
+
+def _block_bytes(
+    config: EngineConfig, limits: Limits, specs: Sequence[AttentionSpec], dtype: torch.dtype, stage: int
+) -> int:
+    groups = limits.groups_of(stage_layers(config.model.num_layers, limits.num_stages, stage))
+    own, drafts = specs[: len(groups)], specs[len(groups) :]
+    parts = [(own, groups), (drafts, [0] * len(drafts))]
+    return limits.num_groups * sum(page_bytes(*part, limits.block_size, dtype) for part in parts)
+
+
+def _context_blocks(limits: Limits) -> int:
+    """The fewest that hold one sequence of max_model_len."""
+    return -(-limits.pages_for(limits.max_model_len) // limits.num_groups)
+
+
+def _fitted_context(limits: Limits, args: EngineArgs, cache_bytes: int, remedy: str) -> int:
+    length = bisect_right(range(1, limits.max_model_len + 1), limits.num_pages, key=limits.pages_for)
+    if length < limits.max_model_len:
+        if any(limits.windows) and "max_num_batched_tokens" not in remedy:
+            remedy += " or lower max_num_batched_tokens"  # a window holds a whole chunk too
         if args.max_model_len:
             raise CapacityError(
-                f"max_model_len={args.max_model_len} does not fit in a cache of {capacity} tokens "
+                f"max_model_len={args.max_model_len} does not fit in a cache of {length} tokens "
                 f"({_size(cache_bytes)}); lower it, or {remedy}."
             )
         logger.warning(
             "The context is cut from the model's %d tokens to the %d that the cache holds; for more, %s.",
-            *(wanted.max_model_len, capacity, remedy),
+            *(limits.max_model_len, length, remedy),
         )
-    length = min(wanted.max_model_len, capacity)
-    size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
-    logger.info("The cache holds %s tokens (%s); the context is %s.", f"{capacity:,}", size, f"{length:,}")
-    return replace(wanted, num_blocks=num_blocks, max_model_len=length)
+    return length
 
 
 def _size(num_bytes: float) -> str:

@@ -23,8 +23,9 @@ class Decoder:
     def attention_specs(self) -> list[AttentionSpec]:
         return [layer.attention.spec for layer in self.layers]
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
-        hidden = self.embed(batch)
-        for layer, cache in zip(self.layers, caches, strict=True):
+    def forward(self, batches: Sequence[Batch], caches: Sequence[KVCache]) -> Tensor:
+        """Each layer has its own of both. The batches differ only in where they find the cache's blocks."""
+        hidden = self.embed(batches[0])
+        for layer, cache, batch in zip(self.layers, caches, batches, strict=True):
             hidden = layer(hidden, cache, batch)
         return hidden

@@ -39,7 +39,8 @@ def replays_correctly(runner: Runner, everyone: Group) -> bool:
 
 def _step(runner: Runner, token_id: int) -> tuple[Tensor, list[int]]:
     job = Job(0, [token_id], 1, Sampling(temperature=1.0, seed=token_id))
-    chunk = Chunk(job, 0, array("i", [token_id]), array("i", [0]), decoding=False, samples=True)
+    pages = array("i", range(runner.limits.num_groups))
+    chunk = Chunk(job, 0, array("i", [token_id]), pages, decoding=False, samples=True)
     result = runner.launch(Plan([chunk], 1)).wait()
     with runner.kernels.active():
         return runner.picked[0].to("cpu", torch.float32, copy=True), result.token_ids

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -41,15 +42,25 @@ def _aligned(words: int) -> int:
 
 
 @cache
-def _batch_layout(tokens: int, sequences: int, draws: int, routing_words: int) -> dict[str, slice]:
+def _batch_layout(tokens: int, sequences: int, draws: int, routing_words: int, groups: int) -> dict[str, slice]:
     """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
-    sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
+    sizes = {"token_ids": tokens, "positions": tokens, "slots": groups * _aligned(tokens)}
     sizes |= dict.fromkeys(("context_lengths", "table_starts"), sequences)
     sizes |= dict.fromkeys(("query_starts", *SHARED_FIELDS), sequences + 1)
     sizes |= {"sampled_tokens": draws, "num_decoding": 1, "routing": routing_words}
     *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
     layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
     return layout | {"block_table": slice(end, None)}
+
+
+def _table_words(limits: Limits) -> int:
+    """The most in one group's table."""
+    return _aligned(limits.max_num_seqs * -(-limits.max_model_len // limits.block_size))
+
+
+def table_bytes(limits: Limits) -> int:
+    """What the tables of several groups take on the device, as they arrive and once they are apart."""
+    return 2 * 4 * limits.num_groups * _table_words(limits) if limits.num_groups > 1 else 0
 
 
 class StepInputs:
@@ -60,20 +71,24 @@ class StepInputs:
     tables are sent again, at 4 bytes for each block of many kilobytes that attention reads.
 
     A step with adapters is *routed*: the head's routing lies before the draws, and the body's within the batch.
+
+    The table arrives as chunks have it, [blocks, groups]. If there are several groups, the device then copies each
+    one's column to a fixed place of its own.
     """
 
     def __init__(self, limits: Limits, max_tokens: int, max_rows: int, rotary: Rotary | None, kernels: Kernels):
         self._limits = limits
         self._max_draws = limits.max_draws
         self._rotary = rotary
-        self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching
+        self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching and limits.windows[0] is None
+        self._num_groups = groups = limits.num_groups
         routed = limits.num_adapter_slots > 0
         self._always_routed = routed and kernels.routes_every_step
         # A smaller step may have smaller tiles, but never needs more words than the largest.
         self._middle = self._head_words(max_rows, routed)
-        table_words = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
-        words = self._middle + self._layout(max_tokens, routed)["block_table"].start + table_words
+        words = self._middle + self._layout(max_tokens, routed)["block_table"].start + groups * _table_words(limits)
         self._buffer = torch.empty(words, dtype=torch.int32, device=kernels.device)
+        self._tables = self._buffer.new_empty(groups, _table_words(limits)) if groups > 1 else None
 
     def send(self, plan: Plan, tokens: int, drawing: Sequence[Chunk], rows: int) -> BodyShape:
         """Queues the copy of a step that is padded to `tokens` and `rows`."""
@@ -88,17 +103,22 @@ class StepInputs:
         words.fill(0)
         fields = {name: words[head_words:][span] for name, span in layout.items()}
         _write_draws(words[head_words - DRAW_WORDS * _aligned(rows) : head_words].reshape(DRAW_WORDS, -1), drawing)
+        fields["block_table"][:] = block_table
+        block_table = block_table.reshape(-1, self._num_groups)
         self._write_batch(fields, plan, block_table)
-        shares_prefixes = self._finds_prefixes and _write_shared_prefixes(fields, self._limits.block_size)
+        shares_prefixes = self._finds_prefixes and _write_shared_prefixes(fields, block_table, self._limits.block_size)
         if routed:
             token_slots = slots_of(chunks, plan.adapter_slots).repeat([len(chunk.token_ids) for chunk in chunks])
             self._routing(tokens).write(fields["routing"], token_slots)
             self._routing(rows).write(words, slots_of(drawing, plan.adapter_slots))
         self._buffer[self._middle - head_words : self._middle + batch_words].copy_(staging, non_blocking=True)
+        if self._tables is not None:
+            arrived = self._buffer[self._middle + layout["block_table"].start : self._middle + batch_words]
+            self._tables[:, : len(block_table)].copy_(arrived.view(block_table.shape).T)
         return BodyShape(tokens, not chunks[-1].decoding, routed, shares_prefixes)
 
     def batch(self, shape: BodyShape) -> tuple[Batch, Tensor]:
-        """The batch, and for each draw the token whose hidden state it needs."""
+        """The batch, which reaches layers through `for_groups`, and for each draw the token whose state it needs."""
         tokens, has_prefill, routed, shares_prefixes = shape
         fields = {name: self._buffer[self._middle :][span] for name, span in self._layout(tokens, routed).items()}
         sampled_tokens, routing_words = fields.pop("sampled_tokens"), fields.pop("routing")
@@ -106,6 +126,15 @@ class StepInputs:
         prefixes = SharedPrefixes(*map(fields.pop, SHARED_FIELDS))
         shared = prefixes if shares_prefixes else None
         return Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, memo={}), sampled_tokens
+
+    def for_groups(self, batch: Batch) -> list[Batch]:
+        """The batch as each group's layers are to see it."""
+        slots = batch.slots.view(self._num_groups, -1)[:, : len(batch.token_ids)]
+        tables = [batch.block_table] if self._tables is None else self._tables
+        return [
+            replace(batch, slots=slots[group], block_table=tables[group], shared=None if window else batch.shared)
+            for group, window in enumerate(self._limits.windows)
+        ]
 
     def draws(self, rows: int, count: int) -> Draws:
         """The first `count` draws of a step that was padded to `rows`."""
@@ -127,7 +156,7 @@ class StepInputs:
     def _layout(self, tokens: int, routed: bool) -> dict[str, slice]:
         routing_words = self._routing(tokens).num_words if routed else 0
         sequences, draws = min(tokens, self._limits.max_num_seqs), min(tokens, self._max_draws)
-        return _batch_layout(tokens, sequences, draws, routing_words)
+        return _batch_layout(tokens, sequences, draws, routing_words, self._num_groups)
 
     def _write_batch(self, fields: dict[str, Words], plan: Plan, block_table: Words) -> None:
         chunks, block_size, num_sequences = plan.chunks, self._limits.block_size, len(plan.chunks)
@@ -139,7 +168,7 @@ class StepInputs:
         table_lengths = -(-context_lengths // block_size)
         table_starts = table_lengths.cumsum() - table_lengths
         positions = np.arange(num_tokens) + (context_lengths - query_ends).repeat(query_lengths)
-        blocks = block_table[table_starts.repeat(query_lengths) + positions // block_size]
+        pages = block_table.take(table_starts.repeat(query_lengths) + positions // block_size, axis=0)
         sampled_tokens = query_ends[[chunk.samples for chunk in chunks]] - 1
         if plan.num_drafts:
             lasts = zip(sampled_tokens.tolist(), [chunk for chunk in chunks if chunk.samples], strict=True)
@@ -147,26 +176,26 @@ class StepInputs:
 
         fields["token_ids"][:num_tokens] = token_ids
         fields["positions"][:num_tokens] = positions
-        fields["slots"][:num_tokens] = blocks * block_size + positions % block_size
-        fields["slots"][num_tokens:] = -1
+        slots = fields["slots"].reshape(self._num_groups, -1)
+        slots[:, :num_tokens] = pages.T * block_size + positions % block_size
+        slots[:, num_tokens:] = -1
         fields["query_starts"][1 : num_sequences + 1] = query_ends
         fields["query_starts"][num_sequences + 1 :] = num_tokens
         fields["context_lengths"][:num_sequences] = context_lengths
         fields["table_starts"][:num_sequences] = table_starts
-        fields["block_table"][:] = block_table
         fields["sampled_tokens"][: len(sampled_tokens)] = sampled_tokens
         fields["num_decoding"][0] = [chunk.decoding for chunk in chunks].count(True)
         if self._rotary is not None and self._rotary.depends_on_prompt:
             _redirect_stretched_prompts(fields["positions"], chunks, self._rotary)
 
 
-def _write_shared_prefixes(fields: dict[str, Words], block_size: int) -> bool:
-    """From the batch's other fields. Returns whether there are any."""
+def _write_shared_prefixes(fields: dict[str, Words], block_table: Words, block_size: int) -> bool:
+    """Returns whether there are any. What the first group of layers shares, every group with no window has alike."""
     count = fields["num_decoding"][0]
     if count < 2:
         return False
     table_starts, num_cached = fields["table_starts"][:count], fields["context_lengths"][:count] - 1
-    groups = find_groups(fields["block_table"], table_starts, num_cached, block_size)
+    groups = find_groups(block_table[:, 0], table_starts, num_cached, block_size)
     if groups is None:
         return False
     fields["shared_starts"][:] = len(groups.members)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.interface import Kernels, Recorder
+from tokenmill.kernels.operands import Batch
 from tokenmill.layers.decoder import Decoder
 from tokenmill.parallel import Group
 from tokenmill.plan import Chunk, Job, Limits, Masks, Plan, StepResult
+from tokenmill.runner.caches import allocate_caches
 from tokenmill.runner.edits import LogitEditor
 from tokenmill.runner.inputs import BodyShape, StepInputs
 from tokenmill.runner.masks import MaskBuffer
@@ -49,18 +51,19 @@ class Runner:
         cache_dtype: torch.dtype,
         shards: Group,
         pending: Tensor | None = None,
+        first_layer: int = 0,
     ) -> None:
-        """Pending tokens are looked up in `pending`, if not among its own draws."""
+        """A draft model's runner looks pending tokens up in `pending`, which is its target's draws."""
+        limits = limits if pending is None else limits.in_one_group()
         self.model = model
         self.kernels = kernels
         self.limits = limits
         self._shards = shards
         self._vocab_size = config.vocab_size
         self._recorder = self._devices_recorder = kernels.recorder()
-        self._caches = [
-            kernels.allocate_cache(spec, limits.num_blocks, limits.block_size, cache_dtype)
-            for spec in model.attention_specs
-        ]
+        specs = model.attention_specs
+        self._groups = limits.groups_of(range(first_layer, first_layer + len(specs)))
+        self._caches = allocate_caches(specs, self._groups, limits, kernels, cache_dtype)
         device = kernels.device
         max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
         max_rows = self._recorder.padded(limits.max_draws)
@@ -100,13 +103,17 @@ class Runner:
         shape = self._inputs.send(plan, tokens, drawing, rows)
         return BegunStep(self, drawing, rows, shape.routed, self._launch_body(plan, shape))
 
+    def _forward(self, batch: Batch) -> Tensor:
+        batches = self._inputs.for_groups(batch)
+        return self.model.forward([batches[group] for group in self._groups], self._caches)
+
     def _launch_body(self, plan: Plan, shape: BodyShape) -> Scores:
         chunks = plan.chunks
 
         def body() -> Tensor:
             batch, sampled_tokens = self._inputs.batch(shape)
             self.kernels.fill_pending(batch.token_ids, self._pending)
-            hidden = self.model.forward(batch, self._caches)
+            hidden = self._forward(batch)
             self.kernels.take_rows(hidden, sampled_tokens, self.picked[: len(sampled_tokens)])
             return hidden
 

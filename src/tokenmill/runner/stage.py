@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from tokenmill.config.model import ModelConfig
+from tokenmill.config.parallel import stage_layers
+from tokenmill.layers.decoder import Decoder
 from tokenmill.parallel import Group
 from tokenmill.plan import Plan
 from tokenmill.runner.runner import BegunStep, Runner
@@ -14,8 +17,9 @@ from tokenmill.runner.scores import Scores
 class StageRunner(Runner):
     """Only the last stage samples, and its plans have no pending tokens."""
 
-    def __init__(self, *arguments: Any, stages: Group, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(self, model: Decoder, config: ModelConfig, *arguments: Any, stages: Group) -> None:
+        layers = stage_layers(config.num_layers, stages.size, stages.index)
+        super().__init__(model, config, *arguments, first_layer=layers.start)  # type: ignore[misc]
         self._stages = stages
         max_tokens = self._recorder.padded(self.limits.max_num_batched_tokens)
         seam = self._seam = self.picked.new_zeros(max_tokens, self.picked.shape[1])
@@ -33,7 +37,7 @@ class StageRunner(Runner):
         shape = self._inputs.send(plan, tokens, (), 1)
 
         def body() -> None:
-            hidden = self.model.forward(self._inputs.batch(shape)[0], self._caches)
+            hidden = self._forward(self._inputs.batch(shape)[0])
             self.kernels.take_rows(hidden, self._every_token[:tokens], outgoing[:tokens])
 
         self._recorder.run(("body", shape), plan.num_tokens, body)

@@ -8,6 +8,7 @@ class BlockPool:
     """A block is held by one or more requests, or free. A free block with a hash keeps its contents until it is needed.
 
     Only full blocks have hashes, and only they are shared, so nobody writes to a block that another request reads.
+    Where layers are in several groups, these blocks are pages: see `Limits`.
     """
 
     def __init__(self, num_blocks: int) -> None:
@@ -34,10 +35,15 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def has_room(self, count: int, cached: Sequence[int] = ()) -> bool:
+        return count + sum(block not in self._holders for block in cached) <= self.num_free
+
     def acquire(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Holds the `cached` blocks and `count` new ones, or nothing at all if too few are free."""
-        if count + sum(block not in self._holders for block in cached) > self.num_free:
-            return None
+        return self.hold(count, cached) if self.has_room(count, cached) else None
+
+    def hold(self, count: int, cached: Sequence[int]) -> list[int]:
+        """The same, where there is known to be room."""
         for block in cached:
             self._evictable.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1

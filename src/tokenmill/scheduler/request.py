@@ -12,18 +12,23 @@ class Request:
     once a planned step stores their keys and values. Scheduling closes the gap between the tokens and the computed.
     """
 
-    def __init__(self, job: Job, arrival: int) -> None:
+    def __init__(self, job: Job, arrival: int, switch_length: int | None = None) -> None:
         self.job = job
         self.rank = (job.priority, arrival)  # the lowest is served first and preempted last
         self.token_ids = array("i", array("I", job.prompt_token_ids).tobytes())  # the known ones; "I" converts faster
         self.num_pending = 0
         self.num_computed = 0
-        self.blocks = array("i")
+        self.blocks = array("i")  # its table, as [blocks, table_width]; empty unless it is running
+        self.table_width = 1
+        self.room = 0  # a chunk that ends here or before needs no change to the table
+        self.is_long = False
         self.num_published = 0  # of its blocks, those already offered to the prefix cache
         self.last_draw = (0, 0)  # (plan number, draw) of its latest pending token
 
         self._num_prompt = len(job.prompt_token_ids)
         self._max_length = self._num_prompt + job.max_tokens
+        # Nothing follows a token that brings it to this length: it ends there, or must first turn long.
+        self._halt_length = min(self._max_length, switch_length + 1) if switch_length else self._max_length
         self._hashes: list[bytes] = []
         self._just_admitted = False
         self._first_admission: tuple[int, float] | None = None  # its cached tokens, and the time
@@ -43,13 +48,27 @@ class Request:
         """How many more tokens it may draw, beyond the pending ones."""
         return self._max_length - len(self.token_ids) - self.num_pending
 
+    @property
+    def max_drafts(self) -> int:
+        """How many may follow its pending tokens."""
+        return self._halt_length - len(self.token_ids) - self.num_pending
+
+    @property
+    def must_turn_long(self) -> bool:
+        """Whether it has outgrown LongRoPE's short factors, and with them all that it has computed."""
+        return len(self.token_ids) >= self._halt_length
+
+    def turn_long(self) -> None:
+        """While it holds no blocks."""
+        self.is_long, self._halt_length, self._hashes = True, self._max_length, []
+
     def num_uncomputed(self, latest_plan: int | None) -> int:
         """How many tokens the next plan could compute. `latest_plan` is None where its draws cannot be looked up."""
         length = len(self.token_ids) + self.num_pending
-        # The device remembers only the latest plan's draws, and nothing follows the last token.
+        # The device remembers only the latest plan's draws.
         if self.num_pending and (self.num_pending > 1 or self.last_draw[0] != latest_plan):
             return 0
-        return 0 if length == self._max_length else length - self.num_computed
+        return 0 if length == self._halt_length else length - self.num_computed
 
     def num_reusable(self) -> int:
         """How many tokens may come from the cache, which holds no logits: not the last, nor any to be scored."""
@@ -64,12 +83,11 @@ class Request:
         return hashes
 
     def _root_hash(self) -> bytes:
-        """Keys and values depend on the adapter's weights, whatever its name or path."""
+        """Keys and values depend on the adapter's weights, whatever its name or path, and on LongRoPE's factors."""
         origin = b"base" if self.job.adapter is None else b"adapter" + self.job.adapter
-        return sha256(origin + self.job.cache_salt).digest()
+        return sha256((b"long" if self.is_long else b"") + origin + self.job.cache_salt).digest()
 
-    def admit(self, blocks: list[int], num_cached_blocks: int, block_size: int) -> None:
-        self.blocks = array("i", blocks)
+    def admit(self, num_cached_blocks: int, block_size: int) -> None:
         self.num_published = num_cached_blocks
         self.num_computed = num_cached_blocks * block_size
         self._just_admitted = True
@@ -91,8 +109,8 @@ class Request:
             self._unscored = self._unscored[len(scored) :]
         decoding = count == 1 and not self._just_admitted
         self._just_admitted = False
-        blocks = self.blocks[: -(-end // block_size)]
-        return Chunk(self.job, start, token_ids, blocks, decoding, samples, history, scored)
+        blocks = self.blocks[: -(-end // block_size) * self.table_width]
+        return Chunk(self.job, start, token_ids, blocks, decoding, samples, history, scored, 0, self.is_long)
 
     def add_prompt_scores(self, scores: list[TokenScore]) -> None:
         assert self._prompt_scores is not None

@@ -5,9 +5,10 @@ from bisect import insort
 
 from tokenmill.plan import Chunk, Job, Limits, Load, Plan, StepResult, Update
 from tokenmill.scheduler.adapter_slots import AdapterSlots
-from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.pipeline import Share, next_share
 from tokenmill.scheduler.request import Request
+from tokenmill.scheduler.tables import BlockTables, Hit
+from tokenmill.scheduler.windows import WindowTables
 
 
 class Scheduler:
@@ -19,7 +20,8 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.num_blocks)
+        self._tables = WindowTables(limits) if any(limits.windows) else BlockTables(limits)
+        self.pool = self._tables.pool
         self.num_preemptions = 0
         self._num_computed_tokens = 0
         self._requests: dict[int, Request] = {}  # by job id: every unfinished one
@@ -40,7 +42,7 @@ class Scheduler:
         )
 
     def add(self, job: Job) -> None:
-        request = self._requests[job.id] = Request(job, self._num_arrivals)
+        request = self._requests[job.id] = Request(job, self._num_arrivals, self.limits.switch_length)
         self._num_arrivals += 1
         heapq.heappush(self._waiting, request)
 
@@ -68,6 +70,9 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can be computed until a result is recorded."""
         chunks: list[Chunk] = []
+        if self.limits.switch_length:
+            for request in [request for request in self._running if request.must_turn_long]:
+                self._send_back(request)
         share = next_share(self._running, self._waiting, self.limits)
         budget = self._admit_waiting(chunks, self._continue_running(chunks, share))
         if not chunks:
@@ -104,8 +109,8 @@ class Scheduler:
             num_tokens = min(request.num_uncomputed(latest_plan), budget)
             if num_tokens == 0:
                 continue
-            is_full = request.num_computed + num_tokens > len(request.blocks) * block_size
-            if is_full and not self._grow(request):
+            end = request.num_computed + num_tokens
+            if end > request.room and not self._grow(request, end):
                 break
             chunks.append(request.next_chunk(num_tokens, block_size))
             self._publish(request)
@@ -114,17 +119,21 @@ class Scheduler:
                 break
         return budget
 
-    def _grow(self, request: Request) -> bool:
-        """Finds one more block by preempting the last in rank, which may be the request itself."""
-        while (blocks := self.pool.acquire(1)) is None:
-            victim = self._running.pop()
-            self._release(victim)
-            heapq.heappush(self._waiting, victim)
+    def _grow(self, request: Request, end: int) -> bool:
+        """Finds room for a chunk by preempting the last in rank, which may be the request itself."""
+        self._tables.slide(request)
+        while not self._tables.extend(request, end):
+            self._send_back(victim := self._running[-1])
             self.num_preemptions += 1
             if victim is request:
                 return False
-        request.blocks.extend(blocks)
         return True
+
+    def _send_back(self, request: Request) -> None:
+        """To wait, and to be computed again."""
+        self._running.remove(request)
+        self._release(request)
+        heapq.heappush(self._waiting, request)
 
     def _admit_waiting(self, chunks: list[Chunk], budget: int) -> int:
         block_size = self.limits.block_size
@@ -137,45 +146,41 @@ class Scheduler:
                 continue
             if request.num_pending:  # preempted with a token in flight, which will be good when it comes
                 break
-            cached = self._find_cached(request)
-            num_tokens = len(request.token_ids) - len(cached) * block_size
-            if num_tokens > budget and not self.limits.chunked_prefill:
+            if request.must_turn_long:
+                request.turn_long()
+            hit = self._find_cached(request)
+            start, length = hit.num_blocks * block_size, len(request.token_ids)
+            end = min(start + budget, length)
+            if end < length and not self.limits.chunked_prefill:
                 break
-            # Room for every known token, not only this chunk's: half a prompt would only be preempted again.
-            blocks = self.pool.acquire(-(-num_tokens // block_size), cached)
-            if blocks is None:
+            if not self._tables.open(request, hit, end):
                 break
             insort(self._running, heapq.heappop(self._waiting))
             self._adapter_slots.hold(request)
-            request.admit(blocks, len(cached), block_size)
-            chunks.append(request.next_chunk(min(num_tokens, budget), block_size))
+            request.admit(hit.num_blocks, block_size)
+            chunks.append(request.next_chunk(end - start, block_size))
             self._publish(request)
-            budget -= min(num_tokens, budget)
+            budget -= end - start
         return budget
 
-    def _find_cached(self, request: Request) -> list[int]:
-        if not self.limits.prefix_caching:
-            return []
-        num_blocks = request.num_reusable() // self.limits.block_size
-        return self.pool.find(request.block_hashes(num_blocks, self.limits.block_size)[:num_blocks])
+    def _find_cached(self, request: Request) -> Hit:
+        most = request.num_reusable() // self.limits.block_size if self.limits.prefix_caching else 0
+        return self._tables.find(request, most)
 
     def _publish(self, request: Request) -> None:
         """Offers the prefix cache each block whose tokens are all known and computed."""
         num_full = min(request.num_computed, len(request.token_ids)) // self.limits.block_size
         if num_full > request.num_published and self.limits.prefix_caching:
-            hashes = request.block_hashes(num_full, self.limits.block_size)
-            for index in range(request.num_published, num_full):
-                self.pool.publish(request.blocks[index], hashes[index])
+            self._tables.publish(request, range(request.num_published, num_full))
             request.num_published = num_full
 
     def _release(self, request: Request, *, poisoned: bool = False) -> None:
         if poisoned:  # whatever made its logits NaN must not be kept for others to find
-            self.pool.withdraw(request.blocks)
+            self._tables.withdraw(request)
         else:
             self._publish(request)
-        self.pool.release(request.blocks)
+        self._tables.close(request)
         self._adapter_slots.release(request)
-        del request.blocks[:]
         request.num_computed = request.num_published = 0
 
     def _finish(self, request: Request, *, poisoned: bool = False) -> None:

@@ -22,6 +22,7 @@ class _FlatChunk(NamedTuple):
     scored_start: int
     scored_stop: int
     num_drafts: int
+    is_long: bool
 
 
 class _Step(msgspec.Struct, array_like=True):
@@ -63,9 +64,9 @@ def _flat_step(plan: Plan) -> _Step:
     chunks = [
         _FlatChunk(
             *(job.id, start, token_ids.tobytes(), blocks.tobytes(), decoding, samples),
-            *(None if history is None else history.tobytes(), scored.start, scored.stop, num_drafts),
+            *(None if history is None else history.tobytes(), scored.start, scored.stop, num_drafts, is_long),
         )
-        for job, start, token_ids, blocks, decoding, samples, history, scored, num_drafts in plan.chunks
+        for job, start, token_ids, blocks, decoding, samples, history, scored, num_drafts, is_long in plan.chunks
     ]
     return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts)
 
@@ -85,8 +86,8 @@ class Expander:
         chunks = [
             Chunk(
                 *(self._jobs[job_id], start, array("i", token_ids), array("i", blocks), decoding, samples),
-                *(None if history is None else array("i", history), range(first, stop), num_drafts),
+                *(None if history is None else array("i", history), range(first, stop), drafts, is_long),
             )
-            for job_id, start, token_ids, blocks, decoding, samples, history, first, stop, num_drafts in step.chunks
+            for job_id, start, token_ids, blocks, decoding, samples, history, first, stop, drafts, is_long in step.chunks
         ]
         return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps)

@@ -19,13 +19,15 @@ class _Progress:
 
 class ModelDrafter(Drafter):
     """The draft model has a cache of its own with the same block numbers, so a request's one block table serves both.
+    Whatever its own windows, it uses the first group's pages, which hold every token.
 
     It computes nothing for a request until drafts are wanted, and then catches up. So a block from the prefix cache
     may or may not be filled on the draft's side, and that is noted here, by the block's hash.
     """
 
     def __init__(self, limits: Limits, speculation: Speculation) -> None:
-        self._limits = limits
+        assert limits.windows[0] is None
+        self._limits, self._width = limits, limits.num_groups
         self._context = speculation.draft_context
         self._costs = speculation.costs
         self._progress: dict[Request, _Progress] = {}
@@ -90,10 +92,10 @@ class ModelDrafter(Drafter):
     ) -> Chunk:
         progress, block_size = self._progress[request], self._limits.block_size
         end = progress.num_computed = start + len(token_ids)
-        blocks = request.blocks[: -(-end // block_size)]
+        blocks = request.blocks[: -(-end // block_size) * self._width : self._width]
         for block in blocks[start // block_size :]:
             self._hash_in_block.pop(block, None)
-        return Chunk(progress.job, start, token_ids, blocks, decoding, samples, history)
+        return Chunk(progress.job, start, token_ids, blocks, decoding, samples, history, is_long=request.is_long)
 
     def _skip_filled(self, request: Request) -> int:
         """Passes over the blocks that hold the right tokens already, but never over the request's last token."""
@@ -101,7 +103,7 @@ class ModelDrafter(Drafter):
         count = min(request.num_published, (request.num_computed - 1) // block_size)
         hashes = request.block_hashes(count, block_size)
         for index in range(progress.num_computed // block_size, count):
-            if self._hash_in_block.get(request.blocks[index]) != hashes[index]:
+            if self._hash_in_block.get(request.blocks[index * self._width]) != hashes[index]:
                 break
             progress.num_computed = (index + 1) * block_size
         return progress.num_computed
@@ -112,6 +114,7 @@ class ModelDrafter(Drafter):
         count = min(request.num_published, num_computed // block_size)
         hashes = request.block_hashes(count, block_size)
         for index in reversed(range(count)):
-            if self._hash_in_block.get(request.blocks[index]) == hashes[index]:
+            block = request.blocks[index * self._width]
+            if self._hash_in_block.get(block) == hashes[index]:
                 break
-            self._hash_in_block[request.blocks[index]] = hashes[index]
+            self._hash_in_block[block] = hashes[index]

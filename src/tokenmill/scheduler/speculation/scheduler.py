@@ -50,7 +50,7 @@ class SpeculativeScheduler(Scheduler):
         drafts, draft_steps = self._drafter.draft(orders)
         self._verifying = {request: acceptances[request] for request in drafts}
         for request in orders.keys() - drafts.keys():
-            self._return_spare_blocks(request)
+            self._tables.trim(request)
         chunks = [self._extended(chunk, drafts.get(self._requests[chunk.job.id])) for chunk in plan.chunks]
         chunks.sort(key=lambda chunk: not chunk.decoding)
         count = sum(map(len, drafts.values()))
@@ -83,7 +83,7 @@ class SpeculativeScheduler(Scheduler):
         chunks, acceptances, chances = {}, {}, {}
         for chunk in plan.chunks:
             request = self._requests[chunk.job.id]
-            most = min(longest, request.num_undrawn) if chunk.decoding and chunk.samples else 0
+            most = min(longest, request.max_drafts) if chunk.decoding and chunk.samples else 0
             if most and (offer := self._drafter.offer(request, most)):
                 by_odds = self._acceptances[request]
                 acceptances[request] = by_odds[offer.odds] = by_odds.get(offer.odds) or Acceptance(offer.odds)
@@ -97,15 +97,9 @@ class SpeculativeScheduler(Scheduler):
 
     def _reserve(self, request: Request, length: int) -> int:
         """Takes free blocks for drafts, and returns how many of the drafts fit."""
-        block_size = self.limits.block_size
-        missing = -(-(request.num_computed + length) // block_size) - len(request.blocks)
-        request.blocks.extend(self.pool.acquire(min(missing, self.pool.num_free)) or ())
-        return min(length, len(request.blocks) * block_size - request.num_computed)
-
-    def _return_spare_blocks(self, request: Request) -> None:
-        num_needed = -(-request.num_computed // self.limits.block_size)
-        self.pool.release(request.blocks[num_needed:])
-        del request.blocks[num_needed:]
+        while length and not self._tables.extend(request, request.num_computed + length):
+            length -= 1
+        return length
 
     def _extended(self, chunk: Chunk, drafts: Ints | None) -> Chunk:
         if drafts is None:
@@ -137,7 +131,7 @@ class SpeculativeScheduler(Scheduler):
                 self._finish(request, poisoned=updates[-1].finish_reason == "error")
                 break
         else:
-            self._return_spare_blocks(request)
+            self._tables.trim(request)
             self._publish(request)
             self._drafter.verified(request)
         return _joined(updates)

@@ -1,0 +1,75 @@
+"""Each running request's block table: which pages it holds, and which of them the prefix cache knows."""
+
+from array import array
+from typing import NamedTuple
+
+from tokenmill.plan import Limits
+from tokenmill.scheduler.block_pool import BlockPool
+from tokenmill.scheduler.request import Request
+
+
+class Hit(NamedTuple):
+    """What the prefix cache has for a request."""
+
+    num_blocks: int  # from its first, that need not be computed
+    pages: list[int]  # all that it must hold to go on from there
+
+
+class BlockTables:
+    """For a model whose layers are one group that keeps every token. A page is then a whole block."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.pool = BlockPool(limits.num_pages)
+        self._block_size = limits.block_size
+
+    def find(self, request: Request, most: int) -> Hit:
+        """The longest, of at most `most` blocks."""
+        pages = self.pool.find(request.block_hashes(most, self._block_size)[:most])
+        return Hit(len(pages), pages)
+
+    def open(self, request: Request, hit: Hit, end: int) -> bool:
+        """Gives it a table for a chunk from the hit to `end`, or nothing if too few pages are free.
+
+        There is room for every known token, not only this chunk's: half a prompt would only be preempted again.
+        """
+        pages = self.pool.acquire(self._num_blocks(len(request.token_ids)) - hit.num_blocks, hit.pages)
+        if pages is None:
+            return False
+        request.blocks, request.room = array("i", pages), len(pages) * self._block_size
+        return True
+
+    def slide(self, request: Request) -> None:
+        """Gives up the pages that its next chunk cannot see. The plan being made must not have a chunk of it yet."""
+
+    def extend(self, request: Request, end: int) -> bool:
+        """Makes room for its tokens before `end`, or none if too few pages are free."""
+        pages = self.pool.acquire(self._num_blocks(end) - len(request.blocks))
+        if pages is None:
+            return False
+        request.blocks.extend(pages)
+        request.room = len(request.blocks) * self._block_size
+        return True
+
+    def trim(self, request: Request) -> None:
+        """Gives up the pages after its computed tokens."""
+        count = self._num_blocks(request.num_computed)
+        self.pool.release(request.blocks[count:])
+        del request.blocks[count:]
+        request.room = count * self._block_size
+
+    def publish(self, request: Request, indices: range) -> None:
+        """Makes these full blocks findable."""
+        hashes = request.block_hashes(indices.stop, self._block_size)
+        for index in indices:
+            self.pool.publish(request.blocks[index], hashes[index])
+
+    def withdraw(self, request: Request) -> None:
+        """Makes all that it has read or written unfindable."""
+        self.pool.withdraw(request.blocks)
+
+    def close(self, request: Request) -> None:
+        self.pool.release(request.blocks)
+        del request.blocks[:]
+
+    def _num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)
