@@ -103,9 +103,9 @@ class Limits:
     def groups_of(self, layers: range) -> list[int]:
         return [self.layer_groups[layer] if self.layer_groups else 0 for layer in layers]
 
-    def pages_for(self, length: int) -> int:
-        """The most that a sequence of this length holds at once. A window and a chunk may begin anywhere in a block."""
-        size, chunk = self.block_size, self.max_num_batched_tokens
+    def pages_for(self, length: int, num_cached: int = 0) -> int:
+        """The most that a sequence holds at once on its way to this length. A window may begin anywhere in a block."""
+        size, chunk = self.block_size, min(self.max_num_batched_tokens, length - num_cached)
         spans = [min(length, window + chunk + size - 2) if window else length for window in self.windows]
         return sum(-(-span // size) for span in spans)
 

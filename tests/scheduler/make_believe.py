@@ -29,13 +29,17 @@ def expected_output(job):
     return token_ids[len(job.prompt_token_ids) :], "length"
 
 
+def origin(chunk, group):
+    return chunk.job.cache_salt, chunk.job.adapter, chunk.is_long, group
+
+
 class Device:
-    """A slot holds ((salt, adapter), every token up to its own), as real keys depend on all of those."""
+    """A slot holds (salt, adapter, factors, group) and every token up to its own, as real keys depend on all those."""
 
     def __init__(self, limits, model=next_token, draft_model=next_token):
         self.limits, self.model, self.slots, self.drawn = limits, model, {}, {}
         self.adapter_in, self.fills, self.plans = {}, [], []
-        self.draft = draft_model and Device(limits, draft_model, None)
+        self.draft = draft_model and Device(limits.in_one_group(), draft_model, None)
 
     def run(self, plan):
         drafts = []
@@ -68,37 +72,44 @@ class Device:
         assert [chunk.decoding for chunk in plan.chunks] == sorted((c.decoding for c in plan.chunks), reverse=True)
         written = set()
         for chunk in sorted(plan.chunks, key=lambda chunk: chunk.start):  # whoever fills a shared block starts earlier
-            assert len(chunk.blocks) == -(-chunk.end // limits.block_size)
-            assert all(0 <= block < limits.num_blocks for block in chunk.blocks)
+            assert len(chunk.blocks) == -(-chunk.end // limits.block_size) * limits.num_groups
+            assert all(0 <= page < limits.num_pages for page in chunk.blocks)
             so_far = self.slots[self.slot(chunk, chunk.start - 1)][1] if chunk.start else ()
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 so_far += (self.resolve(token_id),)
-                assert self.slot(chunk, position) not in written
-                written.add(self.slot(chunk, position))
-                self.slots[self.slot(chunk, position)] = ((chunk.job.cache_salt, chunk.job.adapter), so_far)
+                for group in range(limits.num_groups):
+                    assert (slot := self.slot(chunk, position, group)) not in written
+                    written.add(slot)
+                    self.slots[slot] = (origin(chunk, group), so_far)
 
         drawn, prompt_scores = [], {}
         for chunk in plan.chunks:
-            slots = [self.slot(chunk, position) for position in range(chunk.end)]
-            token_ids = self.slots[slots[-1]][1]
-            assert [self.slots[slot] for slot in slots] == [
-                ((chunk.job.cache_salt, chunk.job.adapter), token_ids[: i + 1]) for i in range(chunk.end)
-            ]
+            token_ids = self.slots[self.slot(chunk, chunk.end - 1)][1]
+            for group, window in enumerate(limits.windows):
+                seen = range(max(chunk.start - window + 1, 0) if window else 0, chunk.end)
+                slots = [self.slot(chunk, position, group) for position in seen]
+                assert [self.slots[slot] for slot in slots] == [(origin(chunk, group), token_ids[: i + 1]) for i in seen]
+                assert not chunk.decoding or (len(chunk.token_ids) == 1 and written.isdisjoint(slots[:-1]))
             assert list(token_ids[: len(chunk.job.prompt_token_ids)]) == chunk.job.prompt_token_ids[: chunk.end]
-            assert not chunk.decoding or (len(chunk.token_ids) == 1 and written.isdisjoint(slots[:-1]))
             assert chunk.end < len(chunk.job.prompt_token_ids) + chunk.job.max_tokens
             if chunk.scored:
+                assert chunk.is_long == self.is_long(len(chunk.job.prompt_token_ids))
                 assert chunk.start <= chunk.scored.start and chunk.scored.stop <= chunk.end
                 prompt_scores[chunk.job.id] = [TokenScore(0.0, position, [], []) for position in chunk.scored]
         for chunk in plan.drawing():
             token_ids = self.slots[self.slot(chunk, chunk.end - 1)][1]
+            assert chunk.is_long == self.is_long(chunk.end)
             drawn.append(self.model(token_ids))
             assert chunk.job.sampling.edits is None or tuple(map(self.resolve, chunk.history)) == token_ids
         self.drawn = dict(enumerate(drawn))
         return StepResult(drawn, {}, prompt_scores)
 
-    def slot(self, chunk, position):
-        return chunk.blocks[position // self.limits.block_size], position % self.limits.block_size
+    def slot(self, chunk, position, group=0):
+        index, offset = divmod(position, self.limits.block_size)
+        return chunk.blocks[index * self.limits.num_groups + group], offset
+
+    def is_long(self, length):
+        return length > (self.limits.switch_length or length)
 
     def resolve(self, token_id):
         return max(self.drawn[-1 - token_id], 0) if token_id < 0 else token_id
@@ -128,14 +139,22 @@ class Loop:
 
     def audit(self):
         pool = self.scheduler.pool
-        assert pool._holders == Counter(
-            block for request in self.scheduler._requests.values() for block in request.blocks
-        )
+        assert pool._holders == Counter(page for each in self.scheduler._requests.values() for page in self.held(each))
         assert sorted([*pool._holders, *pool._blank, *pool._evictable]) == list(range(pool._num_touched))
         assert {block: key for key, block in pool._block_by_hash.items()} == pool._hash_by_block
         assert pool._hash_by_block.keys().isdisjoint(pool._blank)
         running = [request.job.adapter for request in self.scheduler._running]
         assert dict(self.scheduler._adapter_slots._holders) == dict(Counter(filter(None, running)))
+
+    def held(self, request):
+        """Its pages. A window may have those of a chunk, and drafts, beyond its own."""
+        limits, tables = self.scheduler.limits, self.scheduler._tables
+        if not (any(limits.windows) and request.blocks):
+            return request.blocks
+        for kind, rows in zip(tables._kinds, tables._held[request], strict=True):
+            if kind.window:
+                assert (len(rows) - 2) * limits.block_size < kind.window + limits.max_num_batched_tokens - 2
+        return [request.blocks[entry] for entry in tables._entries(tables._held[request])]
 
     def run(self, *jobs):
         for job in jobs:
@@ -181,6 +200,16 @@ def scenarios(draw):
     return limits, draw(st.integers(1, 3)), actions
 
 
+@st.composite
+def windowed_scenarios(draw):
+    """Often with the fewest pages that the limits allow, and sometimes with LongRoPE. No window is under 2."""
+    limits, depth, actions = draw(scenarios())
+    windows = [None] * draw(st.integers(0, 2)) + draw(st.lists(st.sampled_from([2, 3, 5, 8]), max_size=3))
+    limits = replace(limits, windows=tuple(windows or [4]), switch_length=draw(st.sampled_from([None, None, 7, 12])))
+    fewest = -(-limits.pages_for(limits.max_model_len) // limits.num_groups)
+    return replace(limits, num_blocks=fewest + draw(st.sampled_from([0, 0, 2, 12]))), depth, actions
+
+
 def check_scenario(limits, depth, actions, **models):
     """Every job ends with the tokens that it would get alone, and no block leaks."""
     loop, updates_at_abort = Loop(limits, depth, **models), {}
@@ -196,7 +225,7 @@ def check_scenario(limits, depth, actions, **models):
             updates_at_abort.setdefault(action, len(loop.updates))
     loop.drain()
 
-    assert loop.scheduler.pool.num_free == limits.num_blocks
+    assert loop.scheduler.pool.num_free == limits.num_pages
     for job in (action for action in actions if isinstance(action, Job)):
         updates = [update for update in loop.updates if update.job_id == job.id]
         token_ids, (expected, reason) = (

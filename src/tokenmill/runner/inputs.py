@@ -187,6 +187,9 @@ class StepInputs:
         fields["num_decoding"][0] = [chunk.decoding for chunk in chunks].count(True)
         if self._rotary is not None and self._rotary.depends_on_prompt:
             _redirect_stretched_prompts(fields["positions"], chunks, self._rotary)
+        if self._rotary is not None and self._rotary.first_long_row:
+            is_long = np.repeat([chunk.is_long for chunk in chunks], query_lengths)
+            fields["positions"][:num_tokens] += is_long * self._rotary.first_long_row
 
 
 def _write_shared_prefixes(fields: dict[str, Words], block_table: Words, block_size: int) -> bool:

@@ -27,6 +27,7 @@ class Request:
 
         self._num_prompt = len(job.prompt_token_ids)
         self._max_length = self._num_prompt + job.max_tokens
+        self._switch_length = switch_length
         # Nothing follows a token that brings it to this length: it ends there, or must first turn long.
         self._halt_length = min(self._max_length, switch_length + 1) if switch_length else self._max_length
         self._hashes: list[bytes] = []
@@ -56,7 +57,7 @@ class Request:
     @property
     def must_turn_long(self) -> bool:
         """Whether it has outgrown LongRoPE's short factors, and with them all that it has computed."""
-        return len(self.token_ids) >= self._halt_length
+        return self._switch_length is not None and len(self.token_ids) > self._switch_length and not self.is_long
 
     def turn_long(self) -> None:
         """While it holds no blocks."""

@@ -47,7 +47,8 @@ class WindowTables(BlockTables):
 
     def open(self, request: Request, hit: Hit, end: int) -> bool:
         """The pages that its windows will take for later chunks must be free too, though it does not hold them yet."""
-        if not self.pool.has_room(self._limits.pages_for(len(request.token_ids)) - len(hit.pages), hit.pages):
+        most = self._limits.pages_for(len(request.token_ids), hit.num_blocks * self._block_size)
+        if not self.pool.has_room(most - len(hit.pages), hit.pages):
             return False
         request.blocks, request.table_width = array("i"), self._width
         self._held[request] = self._seen_from(hit.num_blocks)
