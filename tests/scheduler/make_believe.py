@@ -78,7 +78,8 @@ class Device:
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 so_far += (self.resolve(token_id),)
                 for group in range(limits.num_groups):
-                    assert (slot := self.slot(chunk, position, group)) not in written
+                    slot = self.slot(chunk, position, group)
+                    assert slot not in written
                     written.add(slot)
                     self.slots[slot] = (origin(chunk, group), so_far)
 
@@ -88,7 +89,9 @@ class Device:
             for group, window in enumerate(limits.windows):
                 seen = range(max(chunk.start - window + 1, 0) if window else 0, chunk.end)
                 slots = [self.slot(chunk, position, group) for position in seen]
-                assert [self.slots[slot] for slot in slots] == [(origin(chunk, group), token_ids[: i + 1]) for i in seen]
+                assert [self.slots[slot] for slot in slots] == [
+                    (origin(chunk, group), token_ids[: i + 1]) for i in seen
+                ]
                 assert not chunk.decoding or (len(chunk.token_ids) == 1 and written.isdisjoint(slots[:-1]))
             assert list(token_ids[: len(chunk.job.prompt_token_ids)]) == chunk.job.prompt_token_ids[: chunk.end]
             assert chunk.end < len(chunk.job.prompt_token_ids) + chunk.job.max_tokens
@@ -149,7 +152,7 @@ class Loop:
     def held(self, request):
         """Its pages. A window may have those of a chunk, and drafts, beyond its own."""
         limits, tables = self.scheduler.limits, self.scheduler._tables
-        if not (any(limits.windows) and request.blocks):
+        if limits.windows == (None,) or not request.blocks:
             return request.blocks
         for kind, rows in zip(tables._kinds, tables._held[request], strict=True):
             if kind.window:

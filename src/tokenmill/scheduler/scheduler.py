@@ -20,7 +20,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._tables = WindowTables(limits) if any(limits.windows) else BlockTables(limits)
+        self._tables = BlockTables(limits) if limits.windows == (None,) else WindowTables(limits)
         self.pool = self._tables.pool
         self.num_preemptions = 0
         self._num_computed_tokens = 0
