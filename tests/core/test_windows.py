@@ -132,8 +132,8 @@ def test_the_context_is_fitted_to_what_the_windows_hold(make_llm, mixed, log_lin
 @pytest.fixture(scope="module")
 def long_rope(tmp_path_factory):
     factors = {"short_factor": [1 + 0.1 * at for at in range(8)], "long_factor": [2.0 + at for at in range(8)]}
-    settings = {"original_max_position_embeddings": SWITCH, "rope_scaling": {"type": "longrope"} | factors}
-    return tiny_checkpoint("phi3", tmp_path_factory.mktemp("long_rope"), **settings)
+    scaling = {"rope_type": "longrope", "original_max_position_embeddings": SWITCH, "factor": 256 / SWITCH} | factors
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("long_rope"), rope_scaling=scaling)
 
 
 @pytest.mark.usefixtures("free_drafts")

@@ -86,8 +86,8 @@ class Expander:
         chunks = [
             Chunk(
                 *(self._jobs[job_id], start, array("i", token_ids), array("i", blocks), decoding, samples),
-                *(None if history is None else array("i", history), range(first, stop), *rest),
+                *(None if history is None else array("i", history), range(first, stop), drafts, long),
             )
-            for job_id, start, token_ids, blocks, decoding, samples, history, first, stop, *rest in step.chunks
+            for job_id, start, token_ids, blocks, decoding, samples, history, first, stop, drafts, long in step.chunks
         ]
         return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps)
