@@ -3,11 +3,14 @@
     python benchmarks/cpu_kernels.py --threads 2 --steps 1x1 16x1 1x128
     python benchmarks/cpu_kernels.py --code int4 --head-code int8 --adapters 8
     python benchmarks/cpu_kernels.py --context 4000 --steps 1x1 8x1 1x512 --cache e4m3
+    python benchmarks/cpu_kernels.py --experts 128 --chosen 8 --hidden 2048 --inner 768 --layers 4 --code int4
 
 A step of `SxT` has S sequences of T new tokens, which end their contexts. Each part runs for every layer in turn, so
 weights come from memory as they do in a real step. The default shapes are SmolLM2-135M's. Times are the best of the
 rounds.
 With `--adapters`, every matrix of every layer has them, and the sequences take them in turn.
+With `--experts`, each layer has that many MLPs of size `--inner`, with no adapters. Their GB/s count the experts that
+tokens would use if they chose at random.
 """
 
 import argparse
@@ -26,6 +29,7 @@ from tokenmill.kernels.operands import (
     AttentionSpec,
     Batch,
     Draws,
+    Experts,
     Factors,
     KVCache,
     Matrix,
@@ -44,11 +48,15 @@ class Projection(NamedTuple):
     slots: AdapterSlots | None
 
 
+class Mlp(NamedTuple):
+    gate_up: Projection
+    down: Projection
+
+
 class Layer(NamedTuple):
     qkv: Projection
     out: Projection
-    gate_up: Projection
-    down: Projection
+    mlp: Mlp | Experts
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--head-code", choices=BITS, help="quantises the output layer")
     parser.add_argument("--cache", choices=FP8, help="quantises the KV cache")
     parser.add_argument("--context", type=int, help="by default 192 for decode, and for prefill its new tokens")
-    options = {"group-size": 32, "adapters": 0, "rank": 16}
+    options = {"group-size": 32, "adapters": 0, "rank": 16, "experts": 0, "chosen": 8}
     sizes = {"threads": 2, "rounds": 10, "layers": 30, "hidden": 576, "inner": 1536}
     for name, default in {**options, **sizes, "heads": 9, "kv-heads": 3, "head-size": 64, "vocab": 49152}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -98,18 +106,17 @@ class Bench:
         self.norm = Norm(torch.ones(args.hidden), 1e-5)
         query_size, kv_size = args.heads * args.head_size, args.kv_heads * args.head_size
         self.qkv_size = query_size + 2 * kv_size
-        # For each projection: the outputs of its parts, its inputs, and whether it is gated.
-        shapes = [((query_size, kv_size, kv_size), args.hidden, False), ((args.hidden,), query_size, False)]
-        shapes += [((args.inner, args.inner), args.hidden, True), ((args.hidden,), args.inner, False)]
-        weights = [self.random_weight(sum(parts), inputs, args.code) for parts, inputs, _ in shapes]
+        mlps = max(args.experts, 1)
+        shapes = [(self.qkv_size, args.hidden), (args.hidden, query_size)]
+        shapes += [(mlps * 2 * args.inner, args.hidden), (mlps * args.hidden, args.inner)]
+        qkv, out, gate_up, down = (self.random_weight(*shape, args.code) for shape in shapes)
         head = self.random_weight(args.vocab, args.hidden, args.head_code)
         start = time.perf_counter()
         self.layers = [
             Layer(
-                *(
-                    self.projection(weight, parts, gated)
-                    for weight, (parts, _, gated) in zip(weights, shapes, strict=True)
-                )
+                self.projection(qkv, (query_size, kv_size, kv_size)),
+                self.projection(out, (args.hidden,)),
+                self.mlp(gate_up, down),
             )
             for _ in range(args.layers)
         ]
@@ -123,7 +130,30 @@ class Bench:
         scales = 0.1 / 2 ** BITS[code] * torch.rand(outputs, -(-inputs // self.args.group_size))
         return Quantised(code, codes, scales, self.args.group_size)
 
-    def projection(self, weight: Tensor | Quantised, parts: tuple[int, ...], gated: bool) -> Projection:
+    def mlp(self, gate_up: Tensor | Quantised, down: Tensor | Quantised) -> Mlp | Experts:
+        args, kernels = self.args, self.kernels
+        if not args.experts:
+            return Mlp(self.projection(gate_up, (args.inner,) * 2, gated=True), self.projection(down, (args.hidden,)))
+        router = kernels.pack(self.random_weight(args.experts, args.hidden, None))
+        stacks = (
+            kernels.pack_stack(gate_up, None, args.experts, gated=True),
+            kernels.pack_stack(down, None, args.experts),
+        )
+        return Experts(router, *stacks, "silu", args.chosen, renormalised=True)
+
+    def matmul_work(self, rows: int) -> tuple[float, float]:
+        """The bytes of weights that a step's layers read, and their floating-point operations."""
+        qkv, out, mlp = self.layers[0]
+        shares = [(qkv.matrix, 1.0), (out.matrix, 1.0)]  # of each matrix, how much one token uses
+        if isinstance(mlp, Experts):
+            shares += [(mlp.router, 1.0), *((stack, mlp.num_chosen / mlp.count) for stack in (mlp.up, mlp.down))]
+        else:
+            shares += [(projection.matrix, 1.0) for projection in mlp]
+        read = sum(matrix.data.nbytes * (1 - (1 - share) ** rows) for matrix, share in shares)
+        operations = sum(2 * rows * matrix.outputs * matrix.inputs * share for matrix, share in shares)
+        return len(self.layers) * read, len(self.layers) * operations
+
+    def projection(self, weight: Tensor | Quantised, parts: tuple[int, ...], *, gated: bool = False) -> Projection:
         matrix, rank = self.kernels.pack(weight, gated=gated), self.args.rank
         if not self.args.adapters:
             return Projection(matrix, None)
@@ -165,14 +195,18 @@ class Bench:
         routing = make_routing(sequences, tokens, max(args.adapters, 1))
 
         def project(x: Tensor, projection: Projection, **options: Any) -> Tensor:
-            adapters = projection.slots and Adapters(projection.slots, routing)
+            adapters = None if projection.slots is None else Adapters(projection.slots, routing)
             return kernels.linear(x, projection.matrix, adapters=adapters, **options)
 
         def matmuls() -> Tensor:
             for layer in self.layers:
                 project(x, layer.qkv, norm=self.norm)
                 project(attended, layer.out, residual=x)
-                project(project(x, layer.gate_up, norm=self.norm, activation="silu"), layer.down, residual=x)
+                if isinstance(layer.mlp, Experts):
+                    kernels.mix_experts(x, layer.mlp, batch, norm=self.norm, residual=x)
+                else:
+                    inner = project(x, layer.mlp.gate_up, norm=self.norm, activation="silu")
+                    project(inner, layer.mlp.down, residual=x)
             return x
 
         def attention() -> Tensor:
@@ -196,18 +230,15 @@ def main() -> None:
     args = parse_arguments()
     torch.set_num_threads(1)
     bench = Bench(args)
-    matrices = [projection.matrix for layer in bench.layers for projection in layer]
-    weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
-    bytes_per_weight = sum(matrix.data.nbytes for matrix in matrices) / weights
     for step in args.steps:
         sequences, tokens = map(int, step.split("x"))
         times = bench.time_step(sequences, tokens)
-        rows, per_nanosecond = sequences * tokens, weights / times["matmuls"] / 1e6
+        rows, nanoseconds = sequences * tokens, 1e6 * times["matmuls"]
+        read, operations = bench.matmul_work(rows)
         print(
             f"{step:>6} {1000 * rows / sum(times.values()):6.0f} tokens/s ",
             *(f"{part} {milliseconds:6.2f} ms " for part, milliseconds in times.items()),
-            f"(matmuls: {bytes_per_weight * per_nanosecond:.1f} GB/s,",
-            f"{2 * rows * per_nanosecond:.0f} GFLOP/s)",
+            f"(matmuls: {read / nanoseconds:.1f} GB/s, {operations / nanoseconds:.0f} GFLOP/s)",
         )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from tests.kernels.batches import make_batch
 from tests.kernels.comparing import REFERENCE, make_sinks, normal
+from tests.kernels.experts import batch_of, random_experts
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.fields import DTYPES
@@ -66,6 +67,26 @@ def test_nan_and_infinity_stay_in_their_rows(cpu_kernels, kind):
     assert not out[2].isfinite().any()
     assert not out[4].any()
     assert same_bits(out[[0, 3, 5]], clean[[0, 3, 5]])
+
+
+@pytest.mark.parametrize(
+    "codes", [None, "mxfp4", {"code": "int4", "group_size": 32, "zeros": True}, {"code": "fp8"}], ids=str
+)
+def test_experts_ignore_the_other_tokens(cpu_kernels, codes):
+    """The whole takes two rounds, in which one expert is chosen so often that its tokens are split into groups."""
+    kernels, count, num_chosen, hidden = cpu_kernels(1), 5, 3, 45
+    rows = count * ROWS_AT_ONCE // num_chosen + 90
+    mixture = random_experts(kernels, count, num_chosen, hidden, 53, codes=codes, biases=True, renormalised=False)
+    mixture.router_bias[2] = 5
+    x, norm = torch.randn(rows, hidden), Norm(torch.randn(hidden), 1e-5)
+
+    def in_pieces(kernels, cuts):
+        experts, out = mixture.packed(kernels), x.clone()
+        for first, end in pairwise(cuts):
+            kernels.mix_experts(out[first:end], experts, batch_of(end - first), norm=norm, residual=out[first:end])
+        return out
+
+    assert same_bits(in_pieces(kernels, [0, rows]), in_pieces(cpu_kernels(3), [*EVERY_HEIGHT, 250, rows]))
 
 
 @pytest.mark.parametrize("kind", ["floats", "int4"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch
+from tests.kernels.experts import batch_of, random_experts
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.library import runnable_variants
@@ -88,6 +89,19 @@ def test_a_replay_reads_new_routings_and_slots(kernels):
         out.zero_()
         recorder.run("step", rows, lambda: kernels.add(out, logits()))
         assert torch.equal(out[:rows], logits()[:rows])
+
+
+def test_a_replay_routes_new_tokens_within_a_bounded_workspace(kernels, monkeypatch):
+    experts = random_experts(kernels, 8, 2, SIZE, 40, codes="mxfp4", biases=True).packed(kernels)
+    recorder, static = kernels.recorder(), torch.zeros(64, SIZE)
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenmill.kernels.cpu.kernels.EXPERT_WORKSPACE_BYTES", 5000)  # a few tokens to a round
+        recorder.run("step", 1, lambda: kernels.mix_experts(static, experts, batch_of(64), residual=static))
+    for rows in (64, 1, 37):
+        x = static.normal_().clone()
+        recorder.run("step", rows, pytest.fail)
+        kernels.mix_experts(x[:rows], experts, batch_of(rows), residual=x[:rows])
+        assert torch.equal(static, x)
 
 
 def test_padding_is_not_computed(kernels):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels import test_adapters, test_quantised
+from tests.kernels import test_adapters, test_experts, test_quantised
 from tests.kernels.quantised import random_quantised
 from tests.kernels.test_cpu_invariance import *  # noqa: F403
 from tests.kernels.test_cpu_quantised import *  # noqa: F403
@@ -90,6 +90,11 @@ def test_quantised_linear(integer_kernels, name):
     case = test_quantised.CASES[name]
     *shape, options = case[0]
     test_quantised.check_linear(integer_kernels, random_quantised(*shape, **options), case, sizes=(1, 3, 13))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "odd", "mxfp4", "awq", "int8", "fp8-rows"])
+def test_mixtures(kernels, name):
+    test_experts.check_mixture(kernels, test_experts.CASES[name], sizes=(1, 29))
 
 
 test_linear_with_adapters = test_adapters.test_linear
