@@ -175,3 +175,22 @@ def test_the_sources_of_a_template_rank_in_order(tmp_path):
     (tmp_path / "mine.jinja").write_text("mine", encoding="utf-16")
     with pytest.raises(ValidationError, match="save the file as UTF-8"):
         chosen(str(tmp_path / "mine.jinja"))
+
+
+def test_a_processors_template_beats_the_settings_unless_there_are_tools(tmp_path):
+    vocabularies.qwen(tmp_path)
+    vocabularies.write_json(tmp_path / "chat_template.json", chat_template=PARTS_ONLY)
+    tokenizer = Tokenizer(tmp_path)
+    templates = engine_templates(tokenizer, None)
+    assert render_chat(HELLO, ChatOptions(), templates, tokenizer) == "Hello|"
+    assert render_chat(HELLO, ChatOptions(tools=TOOLS), templates, tokenizer).startswith("<|im_start|>user\nHello")
+
+
+def test_parts_are_joined_for_a_role_of_which_the_template_reads_only_the_first(render):
+    as_gemma3 = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}"
+        "{% elif m.role == 'system' %}{{ m.content[0].text }}"
+        "{% else %}{% for part in m.content %}{{ part.text }}|{% endfor %}{% endif %}{% endfor %}"
+    )
+    messages = [parts("a", "b")[0] | {"role": "system"}, *parts("c", "d")]
+    assert render(messages, chat_template=as_gemma3) == "a\nbc|d|"

@@ -84,7 +84,7 @@ BROKEN = [
 def parse(name, pieces, **options):
     """Its events with runs joined and no ids, and whether it was cut."""
     calling = name and Calling(FORMATS[name], TOOLS, options.pop("parallel", True))
-    parser = ReplyParser(THINKING_FORMATS["qwen3"], calling, **options)
+    parser = ReplyParser(THINKING_FORMATS[options.pop("thinking", "qwen3")], calling, **options)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     assert all(getattr(event, "text", True) for event in events)
     return [replace(each, id="") if isinstance(each, CallBegun) else each for each in joined(events)], parser.is_cut
@@ -161,7 +161,8 @@ def test_damaged_replies_are_read_alike_in_random_pieces():
 )
 @pytest.mark.parametrize("name", [None, "hermes"])
 def test_thinking_is_split_off_first(name, text, is_thinking, expected):
-    assert all(parts_of(parse(name, each, is_thinking=is_thinking)[0]) == expected for each in ([text], text))
+    opening = "thinking" if is_thinking else "either"
+    assert all(parts_of(parse(name, each, opening=opening)[0]) == expected for each in ([text], text))
 
 
 def test_without_parallel_calls_the_reply_ends_with_the_first():

@@ -1,11 +1,12 @@
 """Our ids are transformers' ids."""
 
 import json
+import sys
 
 import pytest
 
 from tests.text import vocabularies
-from tests.text.vocabularies import HARD_TEXTS
+from tests.text.vocabularies import CORPUS, HARD_TEXTS
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import ModelError, ValidationError
@@ -22,6 +23,9 @@ def assert_alike(ours, theirs):
         for ids in expected:
             decoded = theirs.decode(ids, skip_special_tokens=special, clean_up_tokenization_spaces=False)
             assert ours.decode(ids, skip_special_tokens=special) == decoded
+    for first, second in zip(HARD_TEXTS, filter(None, reversed(HARD_TEXTS)), strict=False):
+        pair, expected = ours.pipeline.encode(first, second), theirs(first, second, return_token_type_ids=True)
+        assert (pair.ids, pair.type_ids) == (expected.input_ids, expected.token_type_ids)
 
 
 def test_each_layout_matches_transformers(folder, oracle):
@@ -32,6 +36,49 @@ def test_each_layout_matches_transformers(folder, oracle):
 def test_real_tokenizers_match_transformers(model, request, oracle):
     name = request.getfixturevalue(model)
     assert_alike(Tokenizer(resolve(EngineArgs(name)).tokenizer_folder), oracle(name))
+
+
+def test_fix_mistral_regex_replaces_the_pattern_of_a_large_vocabulary(tmp_path, oracle):
+    vocabularies.phi4(tmp_path)
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    stored["model"]["vocab"] |= {f"filler{index}": index for index in range(len(stored["model"]["vocab"]), 100_001)}
+    stored["pre_tokenizer"]["pretokenizers"][0] = {"type": "Whitespace"}
+    vocabularies.write_json(tmp_path / "tokenizer.json", **stored)
+    vocabularies.write_json(tmp_path / "tokenizer_config.json", fix_mistral_regex=True)
+    vocabularies.write_json(tmp_path / "config.json", model_type="mistral")
+    tokenizer = Tokenizer(tmp_path)
+    assert_alike(tokenizer, oracle(tmp_path))
+    assert tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False)) == "a b"
+
+
+def test_a_sentencepiece_model_alone_goes_through_transformers(tmp_path, oracle, monkeypatch):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    pytest.importorskip("google.protobuf")
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "vocab_size": 340, "byte_fallback": True, "minloglevel": 2, "num_threads": 1}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_writer=file, **options)
+    vocabularies.write_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    vocabularies.write_json(tmp_path / "config.json", model_type="llama")
+    tokenizer = Tokenizer(tmp_path)
+    assert_alike(tokenizer, oracle(tmp_path))
+    assert tokenizer.encode("Hello", add_special_tokens=True)[0] == 1
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(ModelError, match=r"no tokenizer\.json.*pip install tokenmill\[transformers\]"):
+        Tokenizer(tmp_path)
+
+
+def test_a_rare_class_has_its_rules_from_transformers_or_else_a_warning(tmp_path, oracle, monkeypatch, log_lines):
+    vocabularies.bert(tmp_path, tokenizer_class="MPNetTokenizer")
+    assert_alike(Tokenizer(tmp_path), oracle(tmp_path))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert not log_lines and Tokenizer(tmp_path).encode("Hello", add_special_tokens=True)
+    assert "MPNetTokenizer" in log_lines[0] and "tokenmill[transformers]" in log_lines[0]
+
+
+def test_the_listed_families_do_not_ask_transformers(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # importing it then fails
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    assert Tokenizer(folder).encode("Hello", add_special_tokens=False)
 
 
 def llama3_with(folder, settings):

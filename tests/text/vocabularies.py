@@ -20,11 +20,34 @@ HARD_TEXTS = [
     "I'LL pay 12345 or  6\r\n\r\n7",
     "<s>after</s> between <s> spaced</s>",
     "<|endoftext|>x<|im_start|>user\nhi<|im_end|>\n<tool_call> <pad>",
+    "A Café [MASK] or <mask> <bos>x<|end|>\u00a0\u200b",
 ]
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+# It has the limits of gpt-oss's: instructions only first, one call to a message, and a result as a JSON string.
+HARMONY = """\
+<|start|>system<|message|>Reasoning: {{ reasoning_effort | default("medium") }}<|end|>
+{%- set state = namespace(called=none) %}
+{%- for tool in tools or () %}{{ "// " + tool.function.description }}type {{ tool.function.name }};{% endfor %}
+{%- for m in messages %}
+  {%- if m.role in ("system", "developer") and loop.first %}<|start|>developer<|message|>{{ "" + m.content }}<|end|>
+  {%- elif m.role == "user" %}<|start|>user<|message|>{{ "" + m.content }}<|end|>
+  {%- elif m.role == "tool" %}<|start|>functions.{{ state.called }} to=assistant<|channel|>commentary<|message|>
+    {{- m.content | tojson }}<|end|>
+  {%- elif m.tool_calls %}
+    {%- if m.content and m.thinking %}{{ raise_exception("not both") }}{% endif %}
+    {%- set answers = messages[loop.index:] | selectattr("role", "eq", "assistant") | rejectattr("tool_calls") | list %}
+    {%- if m.thinking and not answers %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>
+    {%- endif %}
+    {%- set state.called = m.tool_calls[0].function.name %}<|start|>assistant to=functions.{{ state.called -}}
+    <|channel|>commentary json<|message|>{{ m.tool_calls[0].function.arguments | tojson }}<|call|>
+  {%- elif m.role == "assistant" %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
 
 
 def write_json(path: Path, **content: Any) -> None:
@@ -100,7 +123,7 @@ def llama3(folder: Path, tokenizer_class: str = "PreTrainedTokenizerFast") -> No
     write_json(folder / "config.json", model_type="llama")
 
 
-def llama2(folder: Path, *, normalized: bool = False, **settings: Any) -> None:
+def llama2(folder: Path, *, normalized: bool = False, family: str = "llama", **settings: Any) -> None:
     """SentencePiece with byte fallback, in the old form whose normalizer puts a space before every stretch of text."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -118,8 +141,67 @@ def llama2(folder: Path, *, normalized: bool = False, **settings: Any) -> None:
     tokenizer.add_special_tokens([AddedToken(token, normalized=normalized) for token in reserved[:3]])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True, **settings)
-    write_json(folder / "config.json", model_type="llama")
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True} | settings
+    write_json(folder / "tokenizer_config.json", **settings)
+    write_json(folder / "config.json", model_type=family)
+
+
+def phi3(folder: Path) -> None:
+    """Llama 2's vocabulary, with added tokens that swallow the white space after them."""
+    llama2(folder, family="phi3", legacy=False, bos_token="<s>", eos_token="<|endoftext|>")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([AddedToken(each, rstrip=True) for each in ("<|endoftext|>", "<|im_end|>")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def phi4(folder: Path) -> None:
+    """It declares GPT-2's class, whose rules for splitting are not its own."""
+    tokenizer = byte_level(["<|endoftext|>"])
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", eos_token="<|endoftext|>")
+    write_json(folder / "config.json", model_type="phi3")
+
+
+def gpt_oss(folder: Path) -> None:
+    markers = ["<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+    byte_level(["<|endoftext|>", *markers]).save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", eos_token="<|return|>")
+    (folder / "chat_template.jinja").write_text(HARMONY)
+    write_json(folder / "config.json", model_type="gpt_oss")
+
+
+def bert(folder: Path, *, is_bare: bool = False, **settings: Any) -> None:
+    """Any tokenizer.json has other rules than the settings ask for."""
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    trainer = trainers.WordPieceTrainer(vocab_size=200, special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator([*CORPUS, "日本語"], trainer)
+    if is_bare:
+        tokenizer.model.save(str(folder))
+    else:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", **settings)
+    write_json(folder / "config.json", model_type="bert")
+
+
+def roberta(folder: Path) -> None:
+    byte_level(["<s>", "<pad>", "</s>", "<unk>", "<mask>"]).model.save(str(folder))
+    write_json(folder / "special_tokens_map.json", mask_token=added_token("<mask>") | {"lstrip": True})
+    write_json(folder / "config.json", model_type="roberta")
+
+
+def xlm_roberta(folder: Path) -> None:
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<s>", "<pad>", "</s>", "<unk>"]
+    trainer = trainers.UnigramTrainer(vocab_size=90, special_tokens=special, unk_token="<unk>", show_progress=False)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.normalizer = normalizers.Lowercase()  # which the class drops
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "config.json", model_type="xlm-roberta")
 
 
 LAYOUTS = {
@@ -132,4 +214,16 @@ LAYOUTS = {
     "llama2-legacy": lambda folder: llama2(folder, legacy=True),
     "llama2-normalized-specials": lambda folder: llama2(folder, normalized=True),
     "llama2-no-prefix": lambda folder: llama2(folder, add_prefix_space=False),
+    "mistral": lambda folder: llama2(folder, family="mistral", legacy=False, bos_token="<s>", eos_token="</s>"),
+    "mixtral-legacy": lambda folder: llama2(folder, family="mixtral", legacy=True, eos_token="</s>"),
+    "gemma3": lambda folder: llama2(folder, family="gemma3_text", tokenizer_class="GemmaTokenizer"),
+    "phi3": phi3,
+    "phi4": phi4,
+    "gpt-oss": gpt_oss,
+    "bert": bert,
+    "bert-bare": lambda folder: bert(folder, is_bare=True),
+    "bert-cased": lambda folder: bert(folder, do_lower_case=False, tokenize_chinese_chars=False),
+    "bert-with-accents": lambda folder: bert(folder, is_bare=True, strip_accents=False),
+    "roberta-bare": roberta,
+    "xlm-roberta": xlm_roberta,
 }

@@ -12,7 +12,7 @@ from tokenmill.structured import StructuredOutputsParams
 from tokenmill.text.grammar.schema import WHITESPACE, JsonStyle
 from tokenmill.text.grammar.vocabulary import fault_of, tag_tokens, vocabulary_of
 from tokenmill.text.grammar.writing import Opening, answer_grammar, reply_grammar
-from tokenmill.text.thinking import ThinkingFormat
+from tokenmill.text.thinking import CHANNELS, Channels, ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 _PROMPT_TAIL = 32  # tokens, among which a template's thinking tags are
@@ -27,9 +27,11 @@ class Constraints:
         whitespace = None if settings.disable_any_whitespace else WHITESPACE
         self.style = JsonStyle(whitespace, settings.disable_additional_properties)
         self._config, self._tokenizer = config, tokenizer
+        # A model that writes in channels cannot answer without them, so they need no reasoning_parser.
+        self._unnamed_thinking = CHANNELS if tag_tokens(tokenizer).keys() >= set(CHANNELS.tags) else None
 
     def opening_after(self, token_ids: list[int], thinking: ThinkingFormat | None) -> Opening:
-        if thinking is None:
+        if (thinking := thinking or self._unnamed_thinking) is None:
             return "answer"
         tail = self._tokenizer.decode(token_ids[-_PROMPT_TAIL:])
         return "thinking" if thinking.is_open_after(tail) else "answer" if thinking.is_closed_after(tail) else "either"
@@ -40,6 +42,7 @@ class Constraints:
                 "A constraint needs an end-of-sequence token, and there is none. Set eos_token_id in hf_overrides.",
                 parameter="structured_outputs",
             )
+        thinking = thinking or self._unnamed_thinking
         budget, grammar = self._budget(params.thinking_token_budget, thinking, opening), None
         if params.constraint is not None:
             grammar = self._grammar(params.constraint, thinking, opening)
@@ -54,7 +57,8 @@ class Constraints:
         answer = answer_grammar(asked, tokenizer, self.style)
         # The answer alone too: that nothing satisfies it would otherwise show only after the thinking.
         alone = reply_grammar(answer, tokenizer, None, "answer")
-        if opening == "either" and thinking is not None and thinking.start not in tag_tokens(tokenizer):
+        is_spelt_out = thinking is not None and thinking.start not in tag_tokens(tokenizer)
+        if opening == "either" and is_spelt_out and not isinstance(thinking, Channels):
             opening = "answer"  # allowing the "<" of a spelt-out tag would lead into thinking that was never meant
         grammar = reply_grammar(answer, tokenizer, thinking, opening)
         if fault := fault_of(compiled(alone, 0)) or fault_of(compiled(grammar, 0)):

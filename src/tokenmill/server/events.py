@@ -1,15 +1,16 @@
 """One choice's outputs as a stream of events, and a whole reply as those events folded."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, TypeAlias, cast
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.plan import FinishReason
+from tokenmill.text.grammar.writing import Opening
 from tokenmill.text.parsing.events import Arguments, CallBegun, CallEnded, Piece, Text, Thinking
 from tokenmill.text.parsing.parser import Calling, ReplyParser, joined
-from tokenmill.text.thinking import ThinkingFormat
+from tokenmill.text.thinking import Channels, ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -44,17 +45,23 @@ class ReplyShape:
     """What a request lets its reply hold."""
 
     thinking: ThinkingFormat | None
-    starts_thinking: bool  # the template has opened the tag
+    opening: Opening
     shows_thinking: bool
     calling: Calling | None
     must_call: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the reply can only be text, as it comes."""
+        may_think = self.thinking is not None and self.opening != "answer"
+        return not (may_think or self.calling or isinstance(self.thinking, Channels))
 
 
 class ChoiceReader:
     def __init__(self, shape: ReplyShape, tokenizer: Tokenizer) -> None:
         self._shape = shape
         self._tokenizer = tokenizer
-        self._parser = ReplyParser(shape.thinking, shape.calling, is_thinking=shape.starts_thinking)
+        self._parser = ReplyParser(shape.thinking, shape.calling, opening=shape.opening)
         self._token_ids: list[int] = []
 
     def read(self, output: RequestOutput, choice: CompletionOutput) -> list[Event]:
@@ -81,8 +88,9 @@ class ChoiceReader:
         if self._shape.thinking is None or not self._parser.has_thought:
             return 0
         tokens = list(map(self._tokenizer.token_bytes, self._token_ids))
-        thought, end, _ = b"".join(tokens).partition(self._shape.thinking.end.encode())
-        return bisect_left(list(accumulate(map(len, tokens))), len(thought + end)) + 1 if end else len(tokens)
+        ends = list(accumulate(map(len, tokens)))
+        spans = self._shape.thinking.spans(b"".join(tokens), is_open=self._shape.opening == "thinking")
+        return sum(bisect_left(ends, end) + 1 - bisect_right(ends, start) for start, end in spans)
 
 
 def fold(events: list[Event]) -> tuple[list[Part], Finish]:

@@ -14,7 +14,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.protocol.responses.store import ResponseStore
 from tokenmill.text.parsing.format import CallFormat
 from tokenmill.text.parsing.formats import FORMATS, recognise_format
-from tokenmill.text.thinking import recognise_thinking
+from tokenmill.text.thinking import CHANNELS, recognise_thinking
 
 
 class Service:
@@ -27,21 +27,36 @@ class Service:
         self.created = int(time.time())
         self.num_generating = 0  # HTTP requests
         self.is_draining = False
+        self._tool_call_parser = args.tool_call_parser
         templates = engine.chat_templates.values()
         self.known_thinking = engine.intake.thinking or recognise_thinking(templates)  # named, or else recognised
-        if args.enable_auto_tool_choice and not args.tool_call_parser and not any(map(recognise_format, templates)):
+        self.chat_thinking = engine.intake.thinking  # chat completions part it from the answer only when asked
+        if args.tool_call_parser == "openai" or CHANNELS in (self.known_thinking, recognise_thinking(templates)):
+            self._use_channels()
+        if args.enable_auto_tool_choice and not self._tool_call_parser and not any(map(recognise_format, templates)):
             raise ValidationError(
                 "--enable-auto-tool-choice needs a format of calls, and the chat template has no known one; "
                 "add --tool-call-parser.",
                 parameter="enable_auto_tool_choice",
             )
 
+    def _use_channels(self) -> None:
+        """They hold the thinking, the calls and the answer alike, so no reply can be read without both parsers."""
+        if self.chat_thinking not in (None, CHANNELS) or self._tool_call_parser not in (None, "openai"):
+            raise ValidationError(
+                "gpt-oss's channels go only with --reasoning-parser openai_gptoss and --tool-call-parser openai; "
+                "name those two, or neither.",
+                parameter="tool_call_parser" if self.chat_thinking in (None, CHANNELS) else "reasoning_parser",
+            )
+        self.known_thinking = self.chat_thinking = CHANNELS
+        self._tool_call_parser = "openai"
+
     @property
     def is_healthy(self) -> bool:
         return self.engine.failure is None and not self.is_draining
 
     def call_format(self, template: str) -> CallFormat | None:
-        return FORMATS[self.args.tool_call_parser] if self.args.tool_call_parser else recognise_format(template)
+        return FORMATS[self._tool_call_parser] if self._tool_call_parser else recognise_format(template)
 
     def check_model(self, name: str | None) -> LoadedAdapter | None:
         """Returns the adapter of that name, or None for the model itself."""

@@ -63,7 +63,7 @@ class ToolUse:
         if self.is_forced:
             start = form.only_calls(rules, tools, self.parallel)
         elif answer_rule:
-            start = f"{answer_rule} | {rules.named(form.only_calls(rules, tools, self.parallel))}"
+            start = f"{form.answer(rules, answer_rule)} | {rules.named(form.only_calls(rules, tools, self.parallel))}"
         else:
             start = form.text_or_calls(rules, tools, self.parallel)
         calling = Calling(form, self.tools, self.parallel, only_at_start=bool(answer) or isinstance(form, BareFormat))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from tokenmill.api.intake import Request, required
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.server.events import ChoiceReader, Event, ReplyShape
@@ -12,7 +14,8 @@ from tokenmill.server.protocol.common import GenerationFields
 from tokenmill.server.protocol.constraints import structured_outputs_of
 from tokenmill.server.service import Service
 from tokenmill.server.tools import read_tool_use
-from tokenmill.text.thinking import ThinkingFormat
+from tokenmill.text import harmony
+from tokenmill.text.thinking import Channels, ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -58,34 +61,46 @@ def admit_turn(service: Service, headers: Mapping[str, str], turn: Turn, request
     use = read_tool_use(turn.tools, turn.tool_choice, parallel=turn.parallel_tool_calls)
     prompt = render_turn(service, turn)
     calling, constraint = None, structured_outputs_of(turn.fields)
-    tags = [*turn.thinking] if turn.thinking else []
+    thinking, fields = turn.thinking, turn.fields
+    tags = [*thinking.tags] if thinking else []
     if use:
         form = use.format_for(service, conversation.template_of(service, turn, has_tools=True), prompt)
         calling, constraint = use.reading(form, constraint, tokenizer, constraints.style)
         tags += [*form.triggers, *form.other_tags]
+    if isinstance(thinking, Channels):
+        thinking, fields = replace(thinking, is_answer_final=use is None), _for_channels(service, turn, tokenizer)
 
     max_tokens = turn.max_tokens or service.engine.config.generation.sampling_defaults.get("max_tokens")
     with common.naming_fields(prompt="messages", logprobs="top_logprobs"):
         params = common.sampling_params(
-            service, turn.fields, max_tokens=max_tokens, logprobs=turn.top_logprobs, structured_outputs=constraint
+            service, fields, max_tokens=max_tokens, logprobs=turn.top_logprobs, structured_outputs=constraint
         )
         (request,) = common.admit(
             *(service, turn.fields, headers, [{"prompt": prompt}], params),
             request_id=request_id,
             add_special_tokens=False,
-            thinking=turn.thinking,
+            thinking=thinking,
         )
     if kept := tokenizer.special_ids.intersection(map(tokenizer.pipeline.token_to_id, tags)):
         request = replace(request, kept_special_ids=kept)
-    opening = constraints.opening_after(request.jobs[0].prompt_token_ids, turn.thinking)
     shape = ReplyShape(
-        thinking=None if opening == "answer" else turn.thinking,
-        starts_thinking=opening == "thinking",
+        thinking=thinking,
+        opening=constraints.opening_after(request.jobs[0].prompt_token_ids, thinking),
         shows_thinking=turn.shows_thinking,
         calling=calling,
         must_call=use is not None and use.is_forced,
     )
     return AdmittedTurn(request, shape, tokenizer)
+
+
+def _for_channels(service: Service, turn: Turn, tokenizer: Tokenizer) -> GenerationFields:
+    """Some checkpoints do not list <|call|> among their end tokens, and the template has no switch for thinking."""
+    fields, listed = turn.fields, service.engine.config.eos_token_ids(tokenizer.eos_token_id)
+    if unlisted := set(map(tokenizer.pipeline.token_to_id, harmony.REPLY_ENDS)) - {None, *listed}:
+        fields = structs.replace(fields, stop_token_ids=[*(fields.stop_token_ids or ()), *unlisted])
+    if turn.reasoning_effort == "none" and fields.thinking_token_budget is None:
+        fields = structs.replace(fields, thinking_token_budget=0)
+    return fields
 
 
 def count_prompt_tokens(service: Service, turn: Turn) -> int:

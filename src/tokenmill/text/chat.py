@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
-from tokenmill.text import jinja
+from tokenmill.text import harmony, jinja
 from tokenmill.text.messages import (
     Message,
     as_dict,
@@ -73,7 +73,7 @@ def engine_templates(tokenizer: Tokenizer, chat_template: str | None) -> Templat
     """The model's templates, or in their place the one that the engine's `chat_template` argument gives."""
     templates = model_templates(tokenizer)
     if chat_template is None:
-        return templates
+        return _with_processors_template(templates, tokenizer)
     return {"default": choose_template(templates, read_template(chat_template), has_tools=False)}
 
 
@@ -84,8 +84,19 @@ def model_templates(tokenizer: Tokenizer) -> Templates:
         files["default"] = default
     if files:
         return {name: _read_template_file(path) for name, path in files.items()}
-    stored = tokenizer.settings.get("chat_template")
-    return as_templates(stored or read_optional(tokenizer.folder / "chat_template.json").get("chat_template"))
+    return as_templates(tokenizer.settings.get("chat_template")) or _processors_templates(tokenizer)
+
+
+def _processors_templates(tokenizer: Tokenizer) -> Templates:
+    return as_templates(read_optional(tokenizer.folder / "chat_template.json").get("chat_template"))
+
+
+def _with_processors_template(templates: Templates, tokenizer: Tokenizer) -> Templates:
+    """As in vLLM, it beats the one in tokenizer_config.json for a conversation with no tools."""
+    own, processors = templates.get("default"), _processors_templates(tokenizer).get("default")
+    if own is None or processors in (None, own) or (tokenizer.folder / "chat_template.jinja").exists():
+        return templates
+    return {"tool_use": own, **templates, "default": str(processors)}
 
 
 def as_templates(stored: object) -> Templates:
@@ -124,6 +135,9 @@ def render_chat(messages: object, options: ChatOptions, templates: Templates, to
             **(options.template_variables or {}),
         },
     )
+    if harmony.is_taught_by(template.source):
+        template = _BoundTemplate(template.source, harmony.fit_variables(template.variables))
+        conversation = harmony.fit_conversation(conversation)
     if tools:
         _warn_if_tools_are_unused(template.source)
     if any("tool_calls" in message for message in conversation) and (check := _ID_CHECK.search(template.source)):
@@ -184,8 +198,26 @@ def _fit_content(conversation: list[Message], template: _BoundTemplate, content_
         elif any(isinstance(message["content"], list) for message in conversation) and template.shows(
             conversation, parts
         ):
-            return conversation
-    return list(map(with_parts_content if content_format == "openai" else with_string_content, conversation))
+            return _with_no_part_lost(conversation, template)
+    if content_format == "openai":
+        return _with_no_part_lost(list(map(with_parts_content, conversation)), template)
+    return list(map(with_string_content, conversation))
+
+
+def _with_no_part_lost(conversation: list[Message], template: _BoundTemplate) -> list[Message]:
+    """Gemma 3's template, for one, reads only the first part of a system message. Such a role's parts become one."""
+    split = {each["role"] for each in conversation if isinstance(each["content"], list) and len(each["content"]) > 1}
+    second_marked = [{"type": "text", "text": text} for text in ("first", _MARK)]
+
+    def loses_parts(role: str) -> bool:
+        marked = [each | {"content": second_marked} if each["role"] == role else each for each in conversation]
+        try:
+            return _MARK.strip() not in template.render(marked)
+        except ValidationError:
+            return True
+
+    joined = split if len(split) > _MAX_ROLES_CHECKED else set(filter(loses_parts, split))
+    return [with_parts_content(with_string_content(each)) if each["role"] in joined else each for each in conversation]
 
 
 def _render_unfinished(conversation: list[Message], template: _BoundTemplate) -> str:

@@ -15,6 +15,10 @@ from tokenmill.checks import one_line
 from tokenmill.errors import ValidationError
 
 
+class Verbatim(str):
+    """Text that a template's `tojson` leaves as it is."""
+
+
 def render(source: str, variables: dict[str, Any]) -> str:
     template = _compile(source)
     try:
@@ -59,6 +63,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    if isinstance(value, Verbatim):
+        return value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import reprlib
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +15,12 @@ Message: TypeAlias = dict[str, Any]
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # Where other formats keep a message's words. Templates would not look there.
 _OTHER_CONTENT_KEYS = ("text", "contents", "parts", "value", "message", "prompt", "Content")
+# Where clients put what is not text, in a message or beside a part's text.
+_MEDIA_KEYS = (
+    *("image", "images", "image_url", "image_pil", "image_embeds", "input_image"),
+    *("audio", "audios", "audio_url", "audio_embeds", "input_audio", "video", "videos", "video_url"),
+    *("file", "files", "file_id", "file_data", "file_url", "attachments", "inline_data", "multi_modal_data"),
+)
 
 
 def read_conversation(messages: object) -> list[Message]:
@@ -56,12 +63,26 @@ def as_dict(value: Any, what: str, parameter: str = "messages") -> dict[str, Any
     return dict(value)
 
 
+def refuse_media(holder: Mapping[str, Any], parameter: str = "messages") -> None:
+    """For a message or a part that would pass for text."""
+    for key in _MEDIA_KEYS:
+        value = holder.get(key)  # perhaps an array, which has no truth value
+        if value is not None and not (isinstance(value, str | list | dict) and not value):
+            raise not_text(key, parameter)
+
+
+def not_text(kind: object, parameter: str = "messages") -> ValidationError:
+    return ValidationError(
+        f"Content of type {reprlib.repr(kind)} is not supported: the model is served for text alone. Send text only.",
+        parameter=parameter,
+    )
+
+
 def _read_message(given: object) -> Message:
     message = as_dict(given, "messages")
     if not isinstance(message.get("role"), str):
         raise ValidationError("A message has no role. Give each one a role, such as 'user'.", parameter="messages")
-    if message.get("audio"):
-        raise _not_text("audio")
+    refuse_media(message)
 
     content = message.get("content")
     if content is None and (stray := next(filter(message.get, _OTHER_CONTENT_KEYS), None)):
@@ -87,7 +108,8 @@ def _read_part(given: object) -> dict[str, str]:
     part = as_dict(given, "content parts")
     kind = str(part.get("type") or next(iter(part), "text"))
     if kind not in _TEXT_KEY_OF_PART:
-        raise _not_text(kind)
+        raise not_text(kind)
+    refuse_media(part)
     return _text_part(checks.text("content", part.get(_TEXT_KEY_OF_PART[kind])))
 
 
@@ -113,7 +135,3 @@ def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
-
-
-def _not_text(kind: str) -> ValidationError:
-    return ValidationError(f"Content of type {kind!r} is not supported. Send text only.", parameter="messages")

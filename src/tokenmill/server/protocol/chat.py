@@ -113,7 +113,7 @@ def prepare(service: Service, headers: Mapping[str, str], body: ChatRequest) -> 
         tools=body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        thinking=service.engine.intake.thinking,
+        thinking=service.chat_thinking,
         shows_thinking=body.include_reasoning is not False,
         reasoning_effort=body.reasoning_effort,
         variables={"documents": body.documents} if body.documents else {},
@@ -139,8 +139,8 @@ class _Writer(Writer):
     def __init__(self, service: Service, body: ChatRequest, turn: AdmittedTurn) -> None:
         self._body = body
         self._turn = turn
-        self._is_plain = turn.shape.thinking is None and turn.shape.calling is None  # each delta is one text event
-        self._splits_thinking = service.engine.intake.thinking is not None
+        self._is_plain = turn.shape.is_plain  # each delta is one text event
+        self._splits_thinking = service.chat_thinking is not None
         self._envelope = Envelope(service, body, turn.request.id, [turn.request])
         self._tokenizer = required(service.engine.tokenizer, "Chat")
         self._as_ids = common.labels_are_ids(service, body)

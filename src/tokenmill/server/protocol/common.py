@@ -20,6 +20,7 @@ from tokenmill.server import limits
 from tokenmill.server.protocol.constraints import ConstraintFields, constraint_field, structured_outputs_of
 from tokenmill.server.service import Service
 from tokenmill.structured import KINDS
+from tokenmill.text.messages import not_text
 from tokenmill.text.thinking import ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -81,6 +82,8 @@ class GenerationFields(SamplingFields, kw_only=True):
     logprob_token_ids: Any = None
     repetition_detection: Any = None
     watermarking: Any = None
+    multi_modal_data: Any = None
+    images: Any = None
 
 
 _UNSUPPORTED = (
@@ -97,6 +100,9 @@ _SAMPLING_NAMES = [name for name in SamplingFields.__struct_fields__ if name not
 
 def refuse_unsupported(body: GenerationFields, *more_names: str) -> None:
     """A field that would change the reply is never dropped in silence."""
+    for name in ("multi_modal_data", "images"):
+        if getattr(body, name):
+            raise not_text(name, name)
     for name in (*_UNSUPPORTED, *more_names):
         if getattr(body, name) or (name in _ASKED_FOR_WHEN_EMPTY and getattr(body, name) is not None):
             raise ValidationError(f"{name} is not supported. Remove it.", parameter=name)

@@ -9,11 +9,12 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.structured import StructuredOutputsParams
+from tokenmill.text import harmony
 from tokenmill.text.grammar import lark
 from tokenmill.text.grammar.schema import JsonStyle, check_size
 from tokenmill.text.grammar.structural import structural_grammar
 from tokenmill.text.grammar.vocabulary import is_satisfiable
-from tokenmill.text.thinking import ThinkingFormat
+from tokenmill.text.thinking import Channels, ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 # What a prompt leaves to the reply: to end the thinking, to think or not, or only to answer.
@@ -53,10 +54,24 @@ def reply_grammar(answer: str, tokenizer: Tokenizer, thinking: ThinkingFormat | 
     """Thinking is free, but the reply cannot end within it."""
     rules, start = lark.Rules(tokenizer), "@answer"
     if thinking is not None and opening != "answer":
-        rest = rf"{rules.text_up_to(thinking.end)} /\n{{1,2}}/?"
-        start = f"{rest} @answer" if opening == "thinking" else f"({rules.literal(thinking.start)} {rest})? @answer"
+        between = r"/\n{1,2}/?"
+        if isinstance(thinking, Channels):
+            between = rules.literal(harmony.ASSISTANT)
+            start = f"{final_header(rules)} {start}" if thinking.is_answer_final else start
+        rest = f"{rules.text_up_to(thinking.end)} {between}"
+        start = f"{rest} {start}" if opening == "thinking" else f"({rules.literal(thinking.start)} {rest})? {start}"
     grammars = [{"lark_grammar": _OPTIONS + rules.grammar(start)}, {"name": "answer", "lark_grammar": answer}]
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def final_header(rules: lark.Rules) -> str:
+    """What comes before an answer in harmony."""
+    return f"{rules.literal(f'{harmony.CHANNEL}final')} {json_label(rules)} {rules.literal(harmony.MESSAGE)}"
+
+
+def json_label(rules: lark.Rules) -> str:
+    """The ways in which a header of harmony may end by announcing JSON."""
+    return f'(" "? {rules.literal(harmony.CONSTRAIN)} "json" | " json")?'
 
 
 def _check_whitespace(regex: str) -> None:

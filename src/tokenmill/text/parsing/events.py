@@ -1,4 +1,4 @@
-"""What a reply is made of, piece by piece. No piece of text is empty, and thinking comes before all else."""
+"""What a reply is made of, piece by piece. No piece of text is empty. Thinking comes first, except in harmony."""
 
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -34,6 +34,10 @@ class CallFormat(ABC):
     def text_or_calls(self, rules: CallRules, tools: Sequence[Tool], parallel: bool) -> str:
         """An expression for any reply in which every call that `read` would find is valid."""
 
+    def answer(self, rules: CallRules, text: str) -> str:
+        """An expression for a reply with no call, whose text is the expression `text`."""
+        return text
+
     def new_id(self) -> str:
         return f"call_{uuid.uuid4().hex[:24]}"
 

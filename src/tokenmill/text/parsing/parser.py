@@ -7,12 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
+from tokenmill.text.grammar.writing import Opening
 from tokenmill.text.parsing.calls import Calls, LastCallError
+from tokenmill.text.parsing.channels import ChannelReader
 from tokenmill.text.parsing.events import Arguments, Piece, Text, Thinking
 from tokenmill.text.parsing.format import CallFormat
 from tokenmill.text.parsing.scanner import BLANKS, MismatchError, Reading, Scanner
 from tokenmill.text.parsing.tool import Tool
-from tokenmill.text.thinking import ThinkingFormat
+from tokenmill.text.thinking import Channels, ThinkingFormat
 
 _LINE_BREAKS = re.compile(r"[\r\n]*")
 
@@ -30,15 +32,17 @@ class Calling:
 class ReplyParser:
     """Blanks around the thinking and before a call belong to the format, and are dropped."""
 
-    def __init__(self, thinking: ThinkingFormat | None, calling: Calling | None, *, is_thinking: bool = False) -> None:
-        """With `is_thinking`, the prompt has opened the tag."""
+    def __init__(
+        self, thinking: ThinkingFormat | None, calling: Calling | None, *, opening: Opening = "either"
+    ) -> None:
+        # These three are known after `finish`.
         self.has_thought = False
         self.is_cut = False  # whether the reply ended, or went wrong, within a call
-        self.num_calls = 0  # whole ones; known after `finish`
+        self.num_calls = 0  # whole ones
         self._scanner = Scanner()
         self._pieces: list[Piece] = []
         self._blanks: list[str] = []  # held until it is known what follows them
-        self._reading = self._read(thinking, is_thinking, calling)
+        self._reading = self._read(thinking, opening, calling)
 
     def feed(self, text: str) -> list[Piece]:
         self._scanner.add(text)
@@ -50,17 +54,29 @@ class ReplyParser:
         self._scanner.has_ended = True
         return self.feed(text)
 
-    def _read(self, thinking: ThinkingFormat | None, is_thinking: bool, calling: Calling | None) -> Reading[None]:
-        if thinking:
-            yield from self._read_thinking(thinking, is_thinking)
-        if calling is None:
-            yield from self._scanner.until((), lambda text: self._emit(Text(text)))
-            return
-        calls = Calls(self._scanner, self._emit, calling.tools, calling.format.new_id, parallel=calling.parallel)
+    def _read(self, thinking: ThinkingFormat | None, opening: Opening, calling: Calling | None) -> Reading[None]:
+        calls = None
+        if calling:
+            calls = Calls(self._scanner, self._emit, calling.tools, calling.format.new_id, parallel=calling.parallel)
         with contextlib.suppress(LastCallError):
-            yield from self._read_answer(calling, calls)
-        self.num_calls = calls.count
+            if isinstance(thinking, Channels):
+                yield from self._read_channels(opening, calls)
+            else:
+                if thinking and opening != "answer":
+                    yield from self._read_thinking(thinking, opening == "thinking")
+                if calling and calls:
+                    yield from self._read_answer(calling, calls)
+                else:
+                    yield from self._scanner.until((), lambda text: self._emit(Text(text)))
+        self.num_calls = calls.count if calls else 0
         yield from self._scanner.until((), lambda text: None)
+
+    def _read_channels(self, opening: Opening, calls: Calls | None) -> Reading[None]:
+        reader = ChannelReader(self._scanner, self._emit, calls)
+        try:
+            yield from reader.read(opening)
+        finally:
+            self.has_thought, self.is_cut = reader.has_thought, reader.is_cut
 
     def _read_thinking(self, tags: ThinkingFormat, is_thinking: bool) -> Reading[None]:
         scanner = self._scanner

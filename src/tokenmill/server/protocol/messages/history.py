@@ -9,7 +9,7 @@ from tokenmill.server.protocol.messages.request import (
     BlockParam,
     CountTokensRequest,
     DocumentParam,
-    ImageParam,
+    MediaParam,
     MessageParam,
     RedactedThinkingParam,
     SearchResultParam,
@@ -20,7 +20,7 @@ from tokenmill.server.protocol.messages.request import (
     ToolUseParam,
 )
 from tokenmill.server.protocol.messages.signature import hidden_in
-from tokenmill.text.messages import Message
+from tokenmill.text.messages import Message, not_text
 
 # Coding agents put it first and change it with each request, so no prefix would ever be found in the cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -108,8 +108,8 @@ def _text_of(block: BlockParam) -> str:
         return block.tool_name
     if isinstance(block, DocumentParam | SearchResultParam):
         return "\n".join(filter(None, _lines_of(block)))
-    if isinstance(block, ImageParam):
-        raise _refusal("A block of type 'image' is not supported. Send text only.")
+    if isinstance(block, MediaParam):
+        raise not_text(block.__struct_config__.tag)
     role = "user" if isinstance(block, ToolResultParam) else "assistant"
     raise _refusal(f"A block of type {block.__struct_config__.tag!r} belongs to the role {role!r}. Move it there.")
 
@@ -121,7 +121,7 @@ def _lines_of(block: DocumentParam | SearchResultParam) -> list[str | None]:
         return [block.title, block.source, _joined(block.content)]
     if block.source.type not in ("text", "content"):
         raise _refusal(f"A document with a source of type {block.source.type!r} is not supported. Send its text.")
-    return [block.title, block.context, block.source.data or _joined(block.source.content)]
+    return [block.title, block.context, block.source.data, _joined(block.source.content)]
 
 
 def _refusal(message: str) -> ValidationError:

@@ -13,7 +13,26 @@ class TextParam(Struct, tag="text"):
 
 
 class ImageParam(Struct, tag="image"):
-    """Always refused."""
+    """Always refused, as are the next four, which gateways pass on from other APIs."""
+
+
+class ImageUrlParam(Struct, tag="image_url"):
+    pass
+
+
+class AudioParam(Struct, tag="audio"):
+    pass
+
+
+class InputAudioParam(Struct, tag="input_audio"):
+    pass
+
+
+class VideoParam(Struct, tag="video"):
+    pass
+
+
+MediaParam = ImageParam | ImageUrlParam | AudioParam | InputAudioParam | VideoParam
 
 
 class Citations(Struct):
@@ -23,7 +42,7 @@ class Citations(Struct):
 class DocumentSource(Struct):
     type: str
     data: str = ""
-    content: str | list[TextParam | ImageParam] = ""
+    content: str | list[TextParam | MediaParam] = ""
 
 
 class DocumentParam(Struct, tag="document"):
@@ -36,7 +55,7 @@ class DocumentParam(Struct, tag="document"):
 class SearchResultParam(Struct, tag="search_result"):
     source: str
     title: str
-    content: list[TextParam]
+    content: list[TextParam | MediaParam]
     citations: Citations | None = None
 
 
@@ -44,7 +63,7 @@ class ToolReferenceParam(Struct, tag="tool_reference"):
     tool_name: str
 
 
-Readable = TextParam | ImageParam | DocumentParam | SearchResultParam | ToolReferenceParam
+Readable = TextParam | MediaParam | DocumentParam | SearchResultParam | ToolReferenceParam
 
 
 class ThinkingParam(Struct, tag="thinking"):
@@ -128,7 +147,7 @@ class ContextManagement(Struct):
 
 class CountTokensRequest(GenerationFields, kw_only=True):
     messages: Annotated[list[MessageParam], Meta(min_length=1)]
-    system: str | list[TextParam] | None = None
+    system: str | list[TextParam | MediaParam] | None = None
     tools: list[ToolParam] | None = None
     tool_choice: ToolChoiceParam | None = None
     thinking: ThinkingConfig | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.server.protocol.responses.functions import qualified
-from tokenmill.text.messages import Message
+from tokenmill.text.messages import Message, not_text, refuse_media
 
 Item = dict[str, Any]
 
@@ -44,6 +44,7 @@ class _Conversation:
         self._call_ids: set[str] = set()
 
     def add(self, item: Item) -> None:
+        refuse_media(item, "input")
         match item.get("type") or "message":
             case "message":
                 self._add_message(item)
@@ -104,8 +105,11 @@ def _text_of(content: object, key: str) -> str:
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise checks.refusal("input", f"items whose {key} is a string or a list of parts", content)
     for part in content:
-        if (kind := part.get("type")) not in _TEXT_PARTS:
-            raise ValidationError(f"Content of type {kind!r} is not supported. Send text only.", parameter="input")
+        if (kind := part.get("type")) and kind not in _TEXT_PARTS:
+            raise not_text(kind, "input")
+        refuse_media(part, "input")
+        if not kind:
+            raise checks.refusal("input", "items whose parts each have a type", part)
     return "\n".join(_string(part, "refusal" if part["type"] == "refusal" else "text") for part in content)
 
 
