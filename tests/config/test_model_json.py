@@ -43,6 +43,7 @@ def transformers_config(values):
 def test_a_config_reads_as_it_does_once_transformers_has_filled_it_in(values):
     ours, theirs = read(values), transformers_config(values)
     assert ours == read(json.loads(theirs.to_json_string(use_diff=False)))
+    theirs = theirs.get_text_config()
     assert (ours.vocab_size, ours.hidden_size, ours.num_layers, ours.num_heads, ours.tie_word_embeddings) == (
         theirs.vocab_size,
         theirs.hidden_size,
@@ -153,6 +154,19 @@ def test_qwen_windows(entries, windows):
         ({"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
         ({"rope_scaling": LLAMA3 | {"low_freq_factor": 3.0}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"model_type": "mixtral", "architectures": None, "num_experts_per_tok": 9}, "more than the 8 experts"),
+        ({"model_type": "mixtral", "architectures": None, "num_local_experts": 513}, "num_local_experts"),
+        ({"model_type": "qwen3_moe", "architectures": None, "mlp_only_layers": 1}, "mlp_only_layers"),
+        ({"model_type": "gpt_oss", "architectures": None, "swiglu_limit": 5.0}, "swiglu_limit"),
+        ({"model_type": "phi3", "architectures": None, "rope_scaling": {"type": "su", "long_mscale": 1.2}}, "mscale"),
+        (
+            {"model_type": "gemma3_text", "architectures": None, "rope_scaling": {"type": "dynamic", "factor": 2}},
+            "dynamic",
+        ),
+        (
+            {"model_type": "gemma3", "architectures": None, "text_config": {"use_bidirectional_attention": True}},
+            "bidirec",
+        ),
         ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross_attention"),
         ({"model_type": "qwen3", "architectures": None, "layer_types": ["linear_attention"] * 2}, "linear_attention"),
         (
@@ -169,7 +183,10 @@ def test_what_would_run_wrongly_is_refused_by_name(entries, message):
 
 KEYS = [*TINY_LLAMA, *YARN, *LLAMA3, "rope_scaling", "rope_parameters", "rope_theta", "layer_types", "head_dim"]
 KEYS += ["partial_rotary_factor", "use_sliding_window", "sliding_window", "dtype", "mscale", "quantization_config"]
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["yarn", "llama3", "dynamic", "\n"])
+KEYS += ["text_config", "full_attention", "sliding_attention", "num_experts", "mlp_only_layers", "short_factor"]
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["yarn", "llama3", "dynamic", "su", "\n"])
+)
 ENTRIES = st.dictionaries(
     st.sampled_from(KEYS),
     SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(KEYS), SCALARS),

@@ -76,7 +76,7 @@ def test_gptq_settings_that_config_json_lacks_come_from_their_own_file(tmp_path)
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         ({"bits": 4}, "quant_method=None"),
         (AWQ | {"version": "gemv"}, "gemv"),
         (AWQ | {"version": "marlin"}, "marlin"),

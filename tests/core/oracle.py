@@ -5,12 +5,21 @@ import random
 import torch
 import transformers
 
+from tokenmill import SamplingParams
+
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 
 def load_oracle(folder, dtype=torch.float32, device="cpu"):
     options = {"torch_dtype" if IS_VERSION_4 else "dtype": dtype}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device).eval()
+    if has_experts(model) and hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # the others take only some sizes and dtypes
+    return model
+
+
+def has_experts(model):
+    return hasattr(model.config, "num_experts_per_tok")
 
 
 def random_prompts(lengths, vocab_size=300, seed=0):
@@ -45,3 +54,22 @@ def errors_against(model, outputs):
     pairs = [reported_and_expected(out, oracle_logits(model, all_tokens(out)).log_softmax(-1)) for out in outputs]
     reported, expected = torch.cat(pairs, dim=1)
     return (reported - expected).abs()
+
+
+def assert_errs_as_little(llm, exact, rounded, prompts, *, factor, max_tokens):
+    """Against the float32 model `exact`, the engine's logprobs err at most `factor` times as much as `rounded`'s.
+
+    Rounding turns a near tie in a router either way, in transformers too. That gives a few tokens errors that outweigh
+    all others, so with experts the worst twentieth of each side is left out.
+    """
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
+    ours, theirs = [], []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        truth, own = (oracle_logits(model, all_tokens(output)).log_softmax(-1) for model in (exact, rounded))
+        reported, expected = reported_and_expected(output, truth)
+        ours.append((reported - expected).abs())
+        theirs.append((reported_and_expected(output, own)[1] - expected).abs())
+    ours, theirs = (torch.cat(errors).sort().values for errors in (ours, theirs))
+    count = len(ours) * 19 // 20 if has_experts(exact) else len(ours)
+    assert ours.isfinite().all()
+    assert ours[:count].mean() <= factor * theirs[:count].mean()

@@ -1,12 +1,18 @@
 """Logprobs against transformers', through the public API."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
+import transformers
 
-from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.checkpoints import FAMILIES, tiny_checkpoint, tiny_model
+from tests.config.folders import refused
 from tests.core.oracle import (
     IS_VERSION_4,
     all_tokens,
+    assert_errs_as_little,
     errors_against,
     load_oracle,
     oracle_logits,
@@ -14,6 +20,11 @@ from tests.core.oracle import (
     reported_and_expected,
 )
 from tokenmill import LLM, SamplingParams
+from tokenmill.config.engine import resolve
+from tokenmill.config.model_json import config_entries, model_config
+from tokenmill.config.options import EngineArgs
+from tokenmill.kernels import choice
+from tokenmill.layers.rotary import Rotary
 
 
 def rope(kind, **settings):
@@ -34,6 +45,23 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     ),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
     "phi-qk-norm": ("phi", {"qk_layernorm": True, "num_key_value_heads": 1}),
+    "phi3-window": ("phi3", {"sliding_window": 21, "partial_rotary_factor": 1.0, "tie_word_embeddings": True}),
+    "mixtral-window": ("mixtral", {"sliding_window": 21, "num_experts_per_tok": 3, "hidden_act": "gelu"}),
+    "qwen3_moe-sparse": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": True}
+        | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 21},
+    ),
+    "gpt_oss-full-first": (
+        "gpt_oss",
+        {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": False},
+    ),
+    "gemma3-older-spelling": (
+        "gemma3_text",
+        {"layer_types": None, "sliding_window_pattern": 3, "num_hidden_layers": 3, "final_logit_softcapping": 3.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 500.0, "rope_local_base_freq": 50.0}
+        | {"attention_bias": True, "tie_word_embeddings": False},
+    ),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}),
     "opt-bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False, "tie_word_embeddings": False}),
     "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 100}),
@@ -89,20 +117,46 @@ def test_dynamic_scaling_follows_transformers_past_the_trained_length(make_llm, 
         assert (reported - expected).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("length", [40, 90])
+def test_longrope_has_the_rows_of_transformers(length):
+    factors = {"short_factor": [1 + pair / 4 for pair in range(6)], "long_factor": [2.0 + pair for pair in range(6)]}
+    model = tiny_model("phi3", original_max_position_embeddings=40, rope_scaling={"type": "longrope", **factors})
+    cosines, sines = model.model.rotary_emb(torch.zeros(1), torch.arange(length)[None])
+    config = model_config(config_entries(model.config.to_dict(), None, "tiny"))
+    rotary = Rotary(config.rotary, 100, 10, torch.device("cpu"))
+    rows = rotary.table[rotary.first_long_row if length > config.rotary.switch_length else 0 :][:length]
+    torch.testing.assert_close(rows, torch.cat([cosines[0, :, :6], sines[0, :, :6]], dim=1))
+
+
+def test_gemma_caps_the_scores_of_attention(make_llm, tmp_path, monkeypatch):
+    """transformers has the cap in Gemma 3's attention function, but does not hand it the config's value."""
+    gemma = transformers.models.gemma3.modeling_gemma3
+    monkeypatch.setattr(gemma, "eager_attention_forward", partial(gemma.eager_attention_forward, softcap=1.5))
+    oracle = load_oracle(tiny_checkpoint("gemma3_text", tmp_path, attn_logit_softcapping=1.5))
+    oracle.set_attn_implementation("eager")
+    outputs = make_llm(tmp_path, max_num_batched_tokens=23).generate(random_prompts([3, 47]), SCORED, use_tqdm=False)
+    assert errors_against(oracle, outputs).max() < 1e-3
+
+
+def test_gemma_never_runs_in_float16(make_llm, tmp_path, monkeypatch):
+    tiny_model("gemma3_text").half().save_pretrained(tmp_path)
+    with refused('overflow in float16; pass dtype="bfloat16"'):
+        make_llm(tmp_path, dtype="float16")
+    model = resolve(EngineArgs(str(tmp_path), skip_tokenizer_init=True)).model
+    assert choice.choose_dtype("auto", model, torch.device("cpu")) == torch.bfloat16
+    monkeypatch.setattr(choice, "_has_bfloat16", lambda _: False)
+    assert choice.choose_dtype("auto", model, torch.device("cuda")) == torch.float32
+
+
 def check_16_bits(llm, folder, dtype, device, prompts):
     exact, rounded = load_oracle(folder), load_oracle(folder, getattr(torch, dtype), device)
-    params = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
-    ours, theirs = [], []
-    for output in llm.generate(prompts, params, use_tqdm=False):
-        truth, own = (oracle_logits(model, all_tokens(output)).log_softmax(-1) for model in (exact, rounded))
-        reported, expected = reported_and_expected(output, truth)
-        ours.append((reported - expected).abs())
-        theirs.append((reported_and_expected(output, own)[1] - expected).abs())
-    assert torch.cat(ours).mean() <= 1.5 * torch.cat(theirs).mean()
+    assert_errs_as_little(llm, exact, rounded, prompts, factor=1.5, max_tokens=40)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [each for each in product(FAMILIES, ["bfloat16", "float16"]) if each != ("gemma3_text", "float16")],
+)
 def test_16_bits_err_little_more_than_transformers(make_llm, device, tmp_path, family, dtype):
     folder = tiny_checkpoint(family, tmp_path)
     llm = make_llm(folder, dtype=dtype, max_num_batched_tokens=37)
@@ -114,7 +168,7 @@ def test_16_bits_on_real_weights(smollm2):
     check_16_bits(llm, smollm2, "bfloat16", "cpu", ["The mill stood at the bend of the river, and every morning"])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma3_text"])
 def test_replayed_steps_draw_what_transformers_would(make_llm, tmp_path, family):
     """Logprobs take the head out of its recording, so this asks for none. The batch passes through many sizes."""
     folder = tiny_checkpoint(family, tmp_path)

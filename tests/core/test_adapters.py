@@ -1,5 +1,6 @@
 """Adapters chosen by each request, against PEFT."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.adapters import write_adapter
-from tests.checkpoints import FAMILIES, VOCAB_SIZE, tiny_checkpoint
+from tests.checkpoints import FAMILIES, MIXTURES, VOCAB_SIZE, tiny_checkpoint, write_checkpoint
 from tests.core.oracle import all_tokens, errors_against, load_oracle, oracle_logits, random_prompts
+from tests.core.quantised_twins import mixture_from_fixture
 from tests.core.test_adapter_as_model import dequantised_copy
 from tokenmill import SamplingParams
 from tokenmill.errors import ModelError, ValidationError
@@ -87,17 +89,49 @@ def test_mixed_adapters_match_peft(make_llm, tiny_llama, tuned, options):
     assert len(engine_of(llm).adapters._kept) <= options["max_loras"] + 2
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama", "qwen2"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama", "qwen2", "mistral", "mixtral"} | {"gemma3"}))
 def test_each_family_takes_dora_on_every_layer(make_llm, family, tmp_path):
     shape = {"opt": {"word_embed_proj_dim": 48}, "qwen3": {"tie_word_embeddings": True}}.get(family, {})
     base = tiny_checkpoint(family, tmp_path / "base", **shape)
     vocabulary = ["wte" if family == "gpt2" else "embed_tokens", "lm_head"]
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj"] if family in MIXTURES else "all-linear"
     choices = [
-        Tuned(base, tmp_path / "layers", use_dora=True),
+        Tuned(base, tmp_path / "layers", use_dora=True, target_modules=layers),
         Tuned(base, tmp_path / "vocabulary", use_dora=True, target_modules=vocabulary),
         Tuned(base),
     ]
     assert_match(choices, generate(make_llm(base, enable_lora=True, max_loras=2), choices))
+
+
+@pytest.mark.parametrize("module", ["block_sparse_moe.gate", "block_sparse_moe.experts.1.w3"])
+def test_an_adapter_on_a_router_or_an_expert_is_merged_or_refused(make_llm, tmp_path, module):
+    """PEFT wrote these while transformers still had a module for each."""
+    base, twin = mixture_from_fixture("awq", tmp_path)
+    tensors, module = load_file(twin / "model.safetensors"), f"model.layers.0.{module}"
+    (outputs, inputs), generator = tensors[f"{module}.weight"].shape, torch.Generator().manual_seed(0)
+    down, up = (0.3 * torch.randn(shape, generator=generator) for shape in ((2, inputs), (outputs, 2)))
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    factors = {f"base_model.model.{module}.lora_{name}.weight": each for name, each in (("A", down), ("B", up))}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + up @ down
+    merged = load_oracle(write_checkpoint(tmp_path / "merged", load_oracle(twin).config, tensors))
+
+    prompts = random_prompts([20], 32)
+    outputs = make_llm(adapter, base_model=str(twin)).generate(prompts, SCORED, use_tqdm=False)
+    assert errors_against(merged, outputs).max() < 1e-3 < errors_against(load_oracle(twin), outputs).max()
+    with pytest.raises(ModelError, match=f"{module}.*an expert or a router"):
+        make_llm(twin, enable_lora=True).generate(prompts, lora_request=LoRARequest("a", 1, str(adapter)))
+    if "experts" in module:
+        with pytest.raises(ModelError, match=f"{module}.*an expert or a router"):
+            make_llm(adapter, base_model=str(base))
+
+
+def test_an_adapter_on_the_tensors_that_hold_all_experts_is_refused(make_llm, tmp_path):
+    base = tiny_checkpoint("qwen3_moe", tmp_path / "base")
+    write_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(ModelError, match="target_parameters"):
+        make_llm(tmp_path / "adapter")
 
 
 def test_a_large_step_matches_peft(make_llm, tiny_llama, tuned):

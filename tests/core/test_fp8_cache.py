@@ -43,7 +43,7 @@ def with_scales(family, folder, tensors_of_layer, quantisation=ONLY_THE_CACHE):
     """A tiny checkpoint with more tensors below each attention module."""
     tiny_checkpoint(family, folder)
     tensors = load_file(folder / "model.safetensors")
-    ends = ("q_proj.weight", "c_attn.weight")
+    ends = ("o_proj.weight",) if family == "phi3" else ("q_proj.weight", "c_attn.weight")
     for layer, prefix in enumerate(sorted(name[: -len(ends[0])] for name in tensors if name.endswith(ends))):
         tensors |= {prefix + name: torch.tensor(value) for name, value in tensors_of_layer(layer).items()}
     save_file(tensors, folder / "model.safetensors")

@@ -8,11 +8,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.checkpoints import FAMILIES, tiny_checkpoint, tiny_model, write_checkpoint
 from tests.config.folders import refused
-from tests.core.oracle import all_tokens, load_oracle, oracle_logits, random_prompts, reported_and_expected
+from tests.core.oracle import (
+    all_tokens,
+    assert_errs_as_little,
+    load_oracle,
+    random_prompts,
+)
+from tests.core.quantised_twins import fp8_in_blocks, mixture_from_fixture, mxfp4
 from tests.kernels.cards import OLDER_CARDS
 from tests.weights.quantised_checkpoints import FIXTURES, NAMES, matrices_of
 from tokenmill import LLM, AsyncEngineArgs, SamplingParams
@@ -23,7 +29,7 @@ from tokenmill.core import sizing
 from tokenmill.errors import CapacityError
 from tokenmill.v1.engine.async_llm import AsyncLLM
 from tokenmill.weights.quantised.on_load import quantise
-from tokenmill.weights.quantised.stacking import dense
+from tokenmill.weights.quantised.stacking import dense, warn_of_dequantising
 
 BENCHMARK_MODELS = Path(__file__).parents[2] / "benchmarks/models"
 SMALL = {"num_gpu_blocks_override": 32, "max_model_len": 128}
@@ -35,24 +41,18 @@ def round_to_fp8(_, arguments):
     return ((inputs / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs.dtype)
 
 
-def check_accuracy(llm, device, exact, matrices):
+def check_accuracy(llm, device, exact, matrices, with_fp8_inputs=()):
     """`exact` is a float32 model, which gets these matrices."""
     for module, matrix in matrices.items():
         layer = exact.get_submodule(module)
         layer.weight.data.copy_(dense(matrix).T if isinstance(layer, transformers.Conv1D) else dense(matrix))
     rounded = copy.deepcopy(exact).bfloat16()
     if device == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
-        for module, matrix in matrices.items():
-            if getattr(matrix, "fp8_inputs", False):
-                rounded.get_submodule(module).register_forward_pre_hook(round_to_fp8)
-    params = SamplingParams(max_tokens=12, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
-    ours, theirs = [], []
-    for output in llm.generate(random_prompts([5, 60], exact.config.vocab_size), params, use_tqdm=False):
-        truth, own = (oracle_logits(model, all_tokens(output)).log_softmax(-1) for model in (exact, rounded))
-        reported, expected = reported_and_expected(output, truth)
-        ours.append((reported - expected).abs())
-        theirs.append((reported_and_expected(output, own)[1] - expected).abs())
-    assert torch.cat(ours).mean() <= 2 * torch.cat(theirs).mean()
+        for module in {*with_fp8_inputs, *(name for name in matrices if getattr(matrices[name], "fp8_inputs", False))}:
+            rounded.get_submodule(module).register_forward_pre_hook(round_to_fp8)
+    assert_errs_as_little(
+        llm, exact, rounded, random_prompts([5, 60], exact.config.get_text_config().vocab_size), factor=2, max_tokens=12
+    )
 
 
 def plain_parts_of(folder):
@@ -81,34 +81,85 @@ def test_awq_in_float16_on_the_kernels_of_older_cards(pose_as, log_lines, card, 
     check_accuracy(llm, "cuda", plain_parts_of(FIXTURES / "awq"), matrices_of(FIXTURES / "awq"))
 
 
-def test_fp8_in_blocks_of_128(make_llm, device, tmp_path):
-    folder = tiny_checkpoint("qwen3", tmp_path, hidden_size=256, intermediate_size=384, num_hidden_layers=1)
-    exact, tensors, shapes = load_oracle(folder), {}, {}
-    for name, tensor in exact.state_dict().items():
-        tensors[name] = tensor.clone()
-        if name.endswith("proj.weight"):
-            shapes[name.removesuffix(".weight")] = tensor.shape
-            tensors[name] = (tensor * 500).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = (0.5 + torch.rand([-(-size // 128) for size in tensor.shape])) / 500
-    exact.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    (folder / "model.safetensors").unlink()  # the model in memory may map it
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(exact.config.to_json_string())
-    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, exact, matrices_of(folder, shapes=shapes))
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "gemma3", "qwen3_moe"])
+def test_fp8_in_blocks_of_128(make_llm, device, tmp_path, family):
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "moe_intermediate_size": 256}
+    plain = tiny_checkpoint(family, tmp_path / "plain", **sizes)
+    folder, twin = fp8_in_blocks(plain, load_file(plain / "model.safetensors"), tmp_path)
+    exact = load_oracle(twin)
+    layers = {name: layer for name, layer in exact.named_modules() if name.endswith("proj") and "vision" not in name}
+    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, exact, {}, with_fp8_inputs=layers)
 
 
 @pytest.mark.parametrize(
-    ("family", "target"), [*((family, "int4") for family in FAMILIES), ("llama", "int8"), ("qwen2", "fp8")]
+    ("family", "target"),
+    [
+        *((family, "int4") for family in FAMILIES),
+        ("llama", "int8"),
+        ("qwen2", "fp8"),
+        ("mixtral", "int8"),
+        ("gpt_oss", "fp8"),
+    ],
 )
 def test_quantised_on_load(make_llm, device, tmp_path, family, target):
-    """GPT-2 and OPT tie their embeddings, which then share the head's codes."""
+    """GPT-2, OPT and Gemma tie their embeddings, which then share the head's codes. Routers stay as they are."""
     exact, matrices = load_oracle(tiny_checkpoint(family, tmp_path)), {}
     for module, layer in exact.named_modules():
         scheme = on_load_scheme(target, is_head=module == "lm_head")
         if scheme and isinstance(layer, torch.nn.Linear | transformers.Conv1D):
             weight = layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data
             matrices[module] = quantise(weight, scheme, torch.device(device))
+        elif module.endswith(".experts"):
+            for stack in (layer.gate_up_proj.data, layer.down_proj.data):
+                for weight in stack.mT if family == "gpt_oss" else stack:
+                    weight.copy_(quantise(weight, scheme, torch.device(device)).dequantised())
     check_accuracy(make_llm(tmp_path, dtype="bfloat16", quantization=target, **SMALL), device, exact, matrices)
+
+
+@pytest.mark.parametrize("name", ["awq", "autogptq-4-ordered", "autogptq-8-rows", "ct-packed", "ct-bytes", "ct-nvfp4"])
+def test_stored_formats_of_experts(make_llm, device, tmp_path, name):
+    folder, twin = mixture_from_fixture(name, tmp_path)
+    attention = {module: each for module, each in matrices_of(FIXTURES / name).items() if "self_attn" in module}
+    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, load_oracle(twin), attention)
+
+
+def test_experts_stay_packed_unless_they_have_an_activation_order(make_llm, tmp_path, log_lines):
+    def codes(name):
+        llm = make_llm(mixture_from_fixture(name, tmp_path / name)[0], dtype="bfloat16", **SMALL)
+        experts = llm._local._engine.runner.model.layers[0].mlp.experts
+        return [matrix.encoding and matrix.encoding.code for matrix in (experts.router, experts.up, experts.down)]
+
+    warn_of_dequantising.cache_clear()
+    assert codes("awq") == [None, "int4", "int4"]
+    assert not any("dequantised" in line for line in log_lines)
+    assert codes("autogptq-4-ordered") == [None, None, None]
+    assert sum("experts" in line and "dequantised" in line for line in log_lines) == 1
+
+
+def test_fp8_in_the_tensors_that_hold_all_experts(make_llm, device, tmp_path):
+    plain = tiny_checkpoint("mixtral", tmp_path / "plain")
+    stacks = load_oracle(plain).state_dict()
+    folder, twin = fp8_in_blocks(plain, stacks, tmp_path, endings=("gate_up_proj", "down_proj"))
+    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, load_oracle(twin), {})
+
+
+def test_mxfp4_is_what_transformers_dequantises_it_to(make_llm, device, tmp_path, log_lines):
+    folder, twin = mxfp4(tmp_path)
+    check_accuracy(make_llm(folder, dtype="bfloat16", quantization="mxfp4", **SMALL), device, load_oracle(twin), {})
+    assert any("MXFP4 experts" in line for line in log_lines)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "code"),
+    [("gpt_oss", {"quant_method": "mxfp4"}, "fp4"), ("qwen3_moe", {"quant_method": "awq", "group_size": 32}, "int4")],
+)
+def test_dummy_experts_are_in_the_format_of_the_config(make_llm, tmp_path, family, settings, code):
+    folder = write_checkpoint(tmp_path, tiny_model(family).config, {}, quantization_config=settings)
+    llm = make_llm(folder, dtype="bfloat16", load_format="dummy", **SMALL)
+    experts = llm._local._engine.runner.model.layers[0].mlp.experts
+    assert (experts.router.encoding, experts.up.encoding.code, experts.down.encoding.code) == (None, code, code)
+    (output,) = llm.generate(random_prompts([20]), SamplingParams(max_tokens=4, logprobs=0), use_tqdm=False)
+    assert -40 < output.outputs[0].cumulative_logprob < 0
 
 
 def test_nf4_is_said_to_be_dequantised_and_may_be_quantised_again(make_llm, log_lines):

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import asdict, replace
 
 from tokenmill.config.adapter import AdapterFiles
-from tokenmill.config.adapter_names import HEAD, is_token_table, is_vocabulary, parse_name
+from tokenmill.config.adapter_names import HEAD, in_text_model, is_token_table, is_vocabulary, parse_name
 from tokenmill.config.adapter_settings import read_settings
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.json_file import read_json
@@ -23,7 +23,11 @@ def with_adapter(model: ModelConfig, adapter: AdapterFiles) -> ModelConfig:
     settings = read_settings(adapter.settings_path, adapter.source)
     shapes = {parse_name(name): shape for path in adapter.weight_paths for name, shape in tensor_shapes(path).items()}
     shapes = {name: shape for name, shape in shapes.items() if is_vocabulary(name.module)}
-    rows = {name.module: shape[0] for name, shape in shapes.items() if name.leaf == "weight" and len(shape) == 2}
+    rows = {
+        in_text_model(name.module): shape[0]
+        for name, shape in shapes.items()
+        if name.leaf == "weight" and len(shape) == 2
+    }
     vocab_size = next((rows[module] for module in rows if is_token_table(module)), rows.get(HEAD, model.vocab_size))
     if vocab_size != model.vocab_size and len(rows) < 2 and not model.tie_word_embeddings:
         raise ModelError(

@@ -21,6 +21,9 @@ _TOKEN_TABLES = ("embed_tokens", "wte")
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"(module\.)?(base_model\.model\.)+")
+_TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")  # within a model that also sees images
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)(\.|$)")
+_MIXTURE = re.compile(r"\.(mlp|block_sparse_moe)\.(experts|gate|router)(\.|$)")
 _ADAPTER = r"(\.(?P<adapter>(?!weight$|bias$)[^.]+))?"  # save_pretrained() removes the adapter's name; state_dict() not
 _ENDINGS: dict[Role, str] = {
     "down": rf"lora_A{_ADAPTER}\.weight",
@@ -67,7 +70,24 @@ def parse_name(name: str) -> PeftName:
 
 def bare(name: str) -> str:
     """Without the prefix that a model saved with no head lacks, so that either spelling of a name finds the other."""
-    return re.sub(r"^(model|transformer)\.", "", name)
+    return re.sub(r"^(model|transformer)\.", "", in_text_model(name))
+
+
+def in_text_model(name: str) -> str:
+    """The name that a tensor or module of a multimodal model has in the text model alone."""
+    if not (prefix := _TEXT_MODEL.match(name)):
+        return name
+    rest = name[prefix.end() :]
+    return rest if rest.startswith(HEAD) else f"model.{rest}"
+
+
+def is_for_images(name: str) -> bool:
+    return _VISION.match(name) is not None
+
+
+def is_in_mixture(name: str) -> bool:
+    """Whether it belongs to an expert or to a router."""
+    return _MIXTURE.search(name) is not None
 
 
 def is_token_table(module: str) -> bool:
@@ -76,4 +96,4 @@ def is_token_table(module: str) -> bool:
 
 def is_vocabulary(module: str) -> bool:
     """Whether it is one of the two modules that have a row for each token, and that a model may tie."""
-    return module == HEAD or is_token_table(module)
+    return in_text_model(module) == HEAD or is_token_table(module)

@@ -32,6 +32,7 @@ class RotaryConfig:
     short_factors: tuple[float, ...] = ()  # longrope: each divides the frequency of one pair of channels
     long_factors: tuple[float, ...] = ()
     attention_factor: float = 1.0  # multiplies cosines and sines
+    of_window_layers: "RotaryConfig | None" = None  # where they rotate otherwise
 
     @property
     def switch_length(self) -> int | None:
@@ -77,6 +78,11 @@ class ModelConfig:
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
     mlp_bias: bool = False  # Llama; for OPT, enable_bias
     qk_layernorm: bool = False  # Phi
+    # Gemma 3
+    score_scale: float | None = None  # of attention's scores, in the place of head_size^-0.5
+    score_cap: float | None = None  # soft caps, as AttentionSpec defines them
+    logit_cap: float | None = None
+    fits_float16: bool = True  # whether its activations do
     # OPT
     embedding_size: int | None = None  # word_embed_proj_dim, where it differs from hidden_size
     norm_before: bool = True

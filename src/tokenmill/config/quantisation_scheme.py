@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 # Which tensors hold a matrix, and so which reader takes it. "bytes" is `weight` at a byte a code, beside its scales.
-Layout = Literal["awq", "gptq", "gptq_v2", "packed_integers", "bytes", "packed_fp4", "modelopt_fp4", "bitsandbytes"]
+Layout = Literal[
+    "awq", "gptq", "gptq_v2", "packed_integers", "bytes", "packed_fp4", "modelopt_fp4", "mxfp4", "bitsandbytes"
+]
 OnLoad = Literal["int4", "int8", "fp8"]
 HEAD = "lm_head"
 MXFP4_GROUP = 32
@@ -31,6 +34,11 @@ class Rule:
     pattern: str  # a regular expression for the start of a module's name
     scheme: Scheme | None  # None leaves the module in 16 bits
 
+    @cached_property
+    def expression(self) -> re.Pattern[str]:
+        """A model with experts asks hundreds of rules about thousands of modules, which is too many for re's cache."""
+        return re.compile(self.pattern)
+
 
 @dataclass(frozen=True)
 class Quantisation:
@@ -43,7 +51,7 @@ class Quantisation:
         return [rule.scheme for rule in self.rules if rule.scheme]
 
     def scheme_of(self, module: str) -> Scheme | None:
-        return next((rule.scheme for rule in self.rules if re.match(rule.pattern, module)), None)
+        return next((rule.scheme for rule in self.rules if rule.expression.match(module)), None)
 
 
 def on_load_scheme(target: OnLoad, *, is_head: bool) -> Scheme | None:

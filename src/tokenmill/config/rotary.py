@@ -8,6 +8,7 @@ from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
 from tokenmill.config.model import RotaryConfig
 
+WINDOW_THETA, WINDOW_SCALING = "rope_local_base_freq", "rope_local_scaling"  # Gemma 3's; the second name is ours
 _SHARED_KEYS = ("rope_theta", "partial_rotary_factor")
 _SCALING_KEYS = {
     *("rope_type", "type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
@@ -24,6 +25,9 @@ def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
     if "rope_parameters" not in flat and "rope_scaling" not in flat:
         return flat
     parameters = flat.pop("rope_parameters", None)
+    if flat.get("model_type", "gemma3_text") == "gemma3_text":  # an override names no type
+        parameters = _of_full_layers(parameters, flat)
+        flat["rope_scaling"] = _of_full_layers(flat.get("rope_scaling"), flat)
     scaling = flat["rope_scaling"] = flat.get("rope_scaling") or parameters
     for inner in (parameters, scaling):
         if isinstance(inner, dict):
@@ -31,6 +35,17 @@ def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
     if isinstance(scaling, dict):
         flat["rope_scaling"] = {key: value for key, value in scaling.items() if key not in _SHARED_KEYS}
     return flat
+
+
+def _of_full_layers(parameters: Any, flat: dict[str, Any]) -> Any:
+    """Gemma 3 has parameters for each type of layer. Those of its window layers move into `flat`."""
+    if not isinstance(parameters, dict) or not parameters.keys() & {"full_attention", "sliding_attention"}:
+        return parameters
+    flat[WINDOW_SCALING] = own = parameters.get("sliding_attention")
+    if isinstance(own, dict) and "rope_theta" in own:
+        flat[WINDOW_THETA] = own["rope_theta"]
+        flat[WINDOW_SCALING] = {key: value for key, value in own.items() if key != "rope_theta"}
+    return parameters.get("full_attention")
 
 
 def read_rotary(config: Entries, size: int, max_positions: int, theta: float = 10000.0) -> tuple[RotaryConfig, int]:

@@ -11,11 +11,20 @@ from tokenmill.runner.scores import MAX_LOGITS
 LIBRARY_BYTES = 2**28  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
 
 
-def weight_bytes(model: ModelConfig, dtype: torch.dtype, experts_read: float | None = None) -> int:
-    """A lower estimate: it leaves out zero points and routers, and takes a mix of schemes for its smallest.
+def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
+    """A lower estimate: it leaves out zero points and routers, and takes a mix of schemes for its smallest."""
+    embedding = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size * dtype.itemsize
+    return embedding + _product_bytes(model, dtype, share_of_experts=1)
 
-    With `experts_read`, only so many of each layer's experts count.
-    """
+
+def read_bytes(model: ModelConfig, dtype: torch.dtype, num_tokens: int = 1) -> int:
+    """Of the weights, in a step whose tokens choose their experts at random."""
+    unchosen = (1 - model.experts.num_chosen / model.experts.count) ** num_tokens if model.experts else 0
+    return _product_bytes(model, dtype, share_of_experts=1 - unchosen)
+
+
+def _product_bytes(model: ModelConfig, dtype: torch.dtype, *, share_of_experts: float) -> int:
+    """Of the layers' matrices and the head."""
 
     def matrix_bytes(rows: float, scheme: Scheme | None) -> int:
         weights = int(rows * model.hidden_size)
@@ -27,10 +36,9 @@ def weight_bytes(model: ModelConfig, dtype: torch.dtype, experts_read: float | N
     dense_rows = model.num_layers * attention + _num_mlps(model) * (_mlp_rows(model) + model.intermediate_size)
     layers = matrix_bytes(dense_rows, _dense_scheme(model))
     if experts := model.experts:
-        count = len(experts.layers) * (experts_read or experts.count)
+        count = len(experts.layers) * experts.count * share_of_experts
         layers += matrix_bytes(count * 3 * experts.intermediate_size, layer_scheme(model))
-    embedding = 0 if model.tie_word_embeddings else matrix_bytes(model.vocab_size, None)
-    return layers + embedding + matrix_bytes(model.vocab_size, _head_scheme(model))
+    return layers + matrix_bytes(model.vocab_size, _head_scheme(model))
 
 
 def _num_mlps(model: ModelConfig) -> int:

@@ -4,7 +4,7 @@ import torch
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.model import ModelConfig
-from tokenmill.core.footprint import weight_bytes
+from tokenmill.core.footprint import read_bytes
 from tokenmill.plan import Limits, Speculation, StepCosts
 
 # Up to `cheap_tokens` a step mostly waits for the weights to be read. Beyond, it waits for the arithmetic.
@@ -37,10 +37,26 @@ def plan_speculation(
 
 def _step_costs(config: EngineConfig, on_gpu: bool, dtype: torch.dtype) -> StepCosts:
     def step_bytes(model: ModelConfig) -> float:
-        return weight_bytes(model, dtype) + (model.num_layers * LAYER_BYTES if on_gpu else 0)
+        return read_bytes(model, dtype) + (model.num_layers * LAYER_BYTES if on_gpu else 0)
 
     step = step_bytes(config.model)
     draft_step = min(step_bytes(config.draft.model) / step, MAX_DRAFT_STEP) if config.draft else 0.0
     delay = (PLANNING_BYTES + config.model.num_layers * LAYER_VERIFYING_BYTES) / step if on_gpu else 0.01
-    verifying = min(delay, MAX_FIRST_DRAFT - draft_step)
-    return (GPU_COSTS if on_gpu else CPU_COSTS)._replace(verifying=verifying, draft_step=draft_step)
+    costs = GPU_COSTS if on_gpu else CPU_COSTS
+    spread, first, later = _reading_more_experts(config.model, dtype) or (costs.cheap_tokens, 0.0, 0.0)
+    for_experts = min(first / step, MAX_FIRST_DRAFT - draft_step)
+    return StepCosts(
+        cheap_tokens=spread,
+        cheap_token=costs.cheap_token + for_experts,
+        dear_token=costs.dear_token + later / step,
+        verifying=min(delay, MAX_FIRST_DRAFT - draft_step - for_experts),
+        draft_step=draft_step,
+    )
+
+
+def _reading_more_experts(model: ModelConfig, dtype: torch.dtype) -> tuple[int, float, float] | None:
+    """The tokens that could choose every expert once; the bytes that each of them adds; and those of each later one."""
+    if model.experts is None or (spread := model.experts.count // model.experts.num_chosen) < 2:
+        return None
+    one, some, many = (read_bytes(model, dtype, num_tokens) for num_tokens in (1, spread, 4 * spread))
+    return spread, (some - one) / (spread - 1), (many - some) / (3 * spread)

@@ -63,18 +63,27 @@ def _why_no_cuda() -> str:
 
 
 def choose_dtype(wanted: str, model: ModelConfig, device: torch.device) -> torch.dtype:
-    """With "auto", the checkpoint's; but on a GPU 16 bits, and float16 where the card lacks bfloat16."""
+    """With "auto", the checkpoint's; but on a GPU 16 bits, and float16 where the card lacks bfloat16, if that fits."""
     dtype: torch.dtype = getattr(torch, model.checkpoint_dtype if wanted == "auto" else wanted)
+    if dtype == torch.float16 and not model.fits_float16:
+        if wanted != "auto":
+            raise ValidationError(
+                f'The activations of {model.family} models overflow in float16; pass dtype="bfloat16" or "float32".',
+                parameter="dtype",
+            )
+        dtype = torch.bfloat16
     if device.type != "cuda":
         return dtype
     if _has_bfloat16(device):
         return torch.bfloat16 if wanted == "auto" and dtype == torch.float32 else dtype
     if wanted == "bfloat16":
+        others = '"float16" or "float32"' if model.fits_float16 else '"float32"'
         raise ValidationError(
-            f'{torch.cuda.get_device_name(device)} has no bfloat16; pass dtype="float16" or "float32".',
-            parameter="dtype",
+            f"{torch.cuda.get_device_name(device)} has no bfloat16; pass dtype={others}.", parameter="dtype"
         )
-    return torch.float16 if wanted == "auto" else dtype
+    if wanted != "auto":
+        return dtype
+    return torch.float16 if model.fits_float16 else torch.float32
 
 
 def choose_cache_dtype(wanted: str, dtype: torch.dtype) -> torch.dtype:

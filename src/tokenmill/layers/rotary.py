@@ -16,6 +16,8 @@ class Rotary:
     length, so such tokens get rows of their own, step by step, from a spare part at the table's end.
 
     Under LongRoPE, row p has the short factors and row `first_long_row + p` the long ones.
+
+    Layers with a window take `window_table`, which in most families is the same tensor.
     """
 
     def __init__(self, config: RotaryConfig, length: int, max_step_tokens: int, device: torch.device) -> None:
@@ -30,6 +32,8 @@ class Rotary:
         else:
             lengths = torch.tensor([[1], [config.switch_length + 1]], device=device)
             self.table = torch.cat([self._rows(positions, each) for each in lengths])
+        own = config.of_window_layers
+        self.window_table = self.table if own is None else Rotary(own, length, 0, device).table
 
     def is_stretched(self, prompt_length: int) -> bool:
         return self._config.stretches(prompt_length)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from torch import Tensor
+
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import AttentionSpec, Norm
 from tokenmill.layers.axis import Axis
@@ -25,20 +27,24 @@ def attention_spec(
     scale: float | None = None,
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
+    sinks: Tensor | None = None,
 ) -> AttentionSpec:
     """`weights` are those of the layer's attention module."""
     key_scale, value_scale = read_cache_scales(
         weights.checkpoint, weights.prefix, config.num_kv_heads, keys_normed=key_norm is not None
     )
+    rotary, window = weights.rotary, config.windows[layer]
     return AttentionSpec(
         weights.queries.num_held // config.head_size,
         weights.keys.num_held // config.head_size,
         config.head_size,
         scale=config.head_size**-0.5 if scale is None else scale,
-        rotary=weights.rotary.table if weights.rotary else None,
+        rotary=None if rotary is None else rotary.table if window is None else rotary.window_table,
         query_norm=query_norm,
         key_norm=key_norm,
-        window=config.windows[layer],
+        window=window,
+        soft_cap=config.score_cap,
+        sinks=sinks,
         key_scale=key_scale,
         value_scale=value_scale,
     )

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.adapter import AdapterFiles, Base
-from tokenmill.config.adapter_names import PeftName, Role, bare, parse_name
+from tokenmill.config.adapter_names import PeftName, Role, bare, is_for_images, is_in_mixture, parse_name
 from tokenmill.config.adapter_settings import AdapterSettings, read_settings
 from tokenmill.errors import ModelError
+from tokenmill.logs import logger
 from tokenmill.weights.formats import map_tensors
 
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -76,6 +77,9 @@ class Adapter:
         return max((change.rank for change in self.changes.values()), default=0)
 
     def unmatched(self, tensor_name: str) -> ModelError:
+        if is_in_mixture(tensor_name):
+            problem = "changes an expert or a router, which needs merging into an unquantised module of that name"
+            return _fault(self.source, tensor_name, problem, "pass the adapter as the model, or merge it with PEFT")
         return _fault(self.source, tensor_name, "matches no layer of the model", _CHECK_BASE)
 
     def misshapen(self, tensor_name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> ModelError:
@@ -149,11 +153,15 @@ def _copy_tensors(files: AdapterFiles) -> dict[PeftName, Tensor]:
     source = files.source
     tensors: dict[PeftName, Tensor] = {}
     stored_names: dict[tuple[Role, str], str] = {}
+    num_for_images = 0
     for path in files.weight_paths:
         for stored_name, tensor in sorted(map_tensors(path).items()):
             name = parse_name(stored_name)
             is_in_checkpoint = files.is_whole_model and not name.is_adapters_own
             if is_in_checkpoint or name.role == "original" or stored_name.endswith(_BUFFERS):
+                continue
+            if is_for_images(name.module):
+                num_for_images += 1
                 continue
             if name.role == "base" and (name.leaf not in ("weight", "bias") or ".lora_" in stored_name):
                 raise _fault(source, stored_name, "is of a kind that is not supported", "merge the adapter with PEFT")
@@ -167,7 +175,10 @@ def _copy_tensors(files: AdapterFiles) -> dict[PeftName, Tensor]:
             if not tensors[name].isfinite().all():
                 raise _fault(source, stored_name, "holds NaN or infinity", "use a checkpoint from before that arose")
     if not tensors:
-        raise ModelError(f"The adapter {source!r} holds no tensors; {_SAVE_AGAIN}.")
+        kind = " for the text model" if num_for_images else ""
+        raise ModelError(f"The adapter {source!r} holds no tensors{kind}; {_SAVE_AGAIN}.")
+    if num_for_images:
+        logger.info("%d tensors of the adapter %s are for images, and have no effect on text.", num_for_images, source)
     if len(adapters := sorted({name.adapter for name in tensors if name.adapter})) > 1:
         raise ModelError(f"{source!r} holds several adapters ({', '.join(adapters)}); {_SAVE_AGAIN}, and name one.")
     return tensors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.adapter import Base
-from tokenmill.config.adapter_names import HEAD, bare, is_token_table, is_vocabulary
+from tokenmill.config.adapter_names import HEAD, bare, is_in_mixture, is_token_table, is_vocabulary
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.logs import logger
@@ -71,6 +71,8 @@ class MergedCheckpoint(Checkpoint):
         change = self._change(module, outputs, inputs)
         if isinstance(weight, Quantised):
             if change is not None:
+                if is_in_mixture(module):
+                    raise self._adapter.unmatched(change.tensor_name(module))
                 self._left_out[module] = replace(change, bias=None)
             return weight
         weight = self._with_token_rows(module, weight, (outputs, inputs), window)
@@ -177,7 +179,7 @@ class MergedCheckpoint(Checkpoint):
     def _with_token_rows(self, module: str, weight: Tensor, shape: tuple[int, int], window: Window) -> Tensor:
         """`weight` is that window of a matrix of that shape."""
         adapter, own = self._adapter, self._spelling(module)
-        if module == HEAD and self._is_tied and HEAD not in (*adapter.token_rows, *adapter.copied_modules):
+        if module == HEAD and self._is_tied and HEAD not in map(bare, (*adapter.token_rows, *adapter.copied_modules)):
             own = next(filter(is_token_table, adapter.token_rows), own)
         if own not in adapter.token_rows:
             return weight

@@ -1,16 +1,16 @@
-"""The base model within a whole PEFT model that was saved with its prefixes."""
+"""The plain model within a checkpoint: the base of a whole PEFT model, or the text model of a multimodal one."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from tokenmill.config.adapter_names import parse_name
+from tokenmill.config.adapter_names import in_text_model, is_for_images, parse_name
 from tokenmill.errors import ModelError
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.window import StackShape, Window
 
-_MARKS = ("base_model.model.", ".base_layer.", ".lora_A.")
+_MARKS = ("base_model.model.", ".base_layer.", ".lora_A.", "language_model.")
 
 
 def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False) -> Checkpoint:
@@ -20,8 +20,10 @@ def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False)
     stored_names = {}
     for stored_name in sorted(checkpoint.names):
         name = parse_name(stored_name)
+        if is_for_images(name.module):
+            continue
         if not name.is_adapters_own:
-            stored_names[name.plain] = stored_name
+            stored_names[in_text_model(name.plain)] = stored_name
         elif not has_adapter:
             raise ModelError(
                 f"The weights of {source!r} hold an unmerged adapter ({stored_name!r}); to apply it, pass them as the "

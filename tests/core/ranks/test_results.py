@@ -3,8 +3,9 @@
 import pytest
 
 from tests.adapters import write_adapter
-from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_model, write_checkpoint
 from tests.core.oracle import errors_against, load_oracle, random_prompts
+from tests.core.quantised_twins import mixture_from_fixture, mxfp4
 from tests.core.ranks import sabotage
 from tests.core.test_adapter_as_model import dequantised_copy
 from tests.core.test_adapters import KINDS, SCORED, Tuned, assert_match, generate
@@ -54,6 +55,10 @@ def assert_same(outputs, expected, tolerance=1e-3):
         ("phi", {}, 2, 2),
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}, 2, 2),
         ("gpt2", {}, 3, 2),
+        ("phi3", {}, 2, 1),
+        ("gemma3", {}, 2, 2),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, 2, 2),
+        ("gpt_oss", {}, 2, 2),
     ],
 )
 def test_float32_matches_one_rank_and_transformers(make_llm, make_ranks, tmp_path, family, overrides, shards, stages):
@@ -88,6 +93,17 @@ def test_quantising_on_load_gives_the_same_weights(make_llm, make_ranks, tmp_pat
     assert_same(outputs, run(make_llm(folder, quantization=quantization)))
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "autogptq-4-ordered", "on load"])
+def test_quantised_experts(make_llm, make_ranks, tmp_path, name):
+    options = {"quantization": "int4"} if name == "on load" else {}
+    if name == "on load":  # transformers 5's tensors, whose gates and values a shard must pick apart
+        model = tiny_model("mixtral", hidden_size=192)
+        folder = write_checkpoint(tmp_path, model.config, model.state_dict())
+    else:
+        folder, _ = mxfp4(tmp_path, intermediate_size=128) if name == "mxfp4" else mixture_from_fixture(name, tmp_path)
+    assert_same(run(make_ranks(folder, 2, **options), 32), run(make_llm(folder, **options), 32))
+
+
 def test_dummy_weights_are_the_same_too(make_llm, make_ranks, tiny_llama):
     assert_same(run(make_ranks(tiny_llama, 2, 2, load_format="dummy")), run(make_llm(tiny_llama, load_format="dummy")))
 
@@ -104,10 +120,11 @@ def test_adapters_match_peft_though_they_are_evicted(make_ranks, tiny_llama, tmp
     assert_match(choices[:2], generate(llm, choices[:2]))
 
 
-def test_an_adapter_for_stacked_projections(make_ranks, tmp_path):
-    base = tiny_checkpoint("gpt2", tmp_path / "base")
-    choices = [Tuned(base, tmp_path / "adapter", use_dora=True, target_modules=["c_attn", "c_proj", "c_fc"])]
-    assert_match(choices, generate(make_ranks(base, 3, enable_lora=True), choices))
+@pytest.mark.parametrize(("family", "shards"), [("gpt2", 3), ("phi3", 2)])
+def test_an_adapter_for_stacked_projections(make_ranks, tmp_path, family, shards):
+    base = tiny_checkpoint(family, tmp_path / "base")
+    choices = [Tuned(base, tmp_path / "adapter", use_dora=True)]
+    assert_match(choices, generate(make_ranks(base, shards, enable_lora=True), choices))
 
 
 def test_an_adapter_as_the_model_is_merged(make_ranks, tiny_llama, tmp_path):

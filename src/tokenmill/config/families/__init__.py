@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenmill.config.entries import Entries
-from tokenmill.config.families import learned, llama, mistral, phi, qwen
+from tokenmill.config.families import gemma, gpt_oss, learned, llama, mistral, phi, qwen
 from tokenmill.config.model import ModelConfig
 
 
@@ -21,6 +21,9 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3),
+    "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3_text),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),
     "phi": Family("PhiForCausalLM", phi.phi),
     "phi3": Family("Phi3ForCausalLM", phi.phi3),
     "opt": Family("OPTForCausalLM", learned.opt),

@@ -38,6 +38,7 @@ def rotary_decoder(
     kv_heads: int | None = None,
     head_size: int | None = None,
     activation: Activation = "silu",
+    activation_key: str = "hidden_act",
     norm_eps: float = 1e-6,
     theta: float = 10000.0,
     rotary_share: float | None = None,  # None: the family rotates whole heads
@@ -64,7 +65,7 @@ def rotary_decoder(
         num_kv_heads=kv_heads,
         head_size=head_size,
         context_length=context_length,
-        activation=config.get("hidden_act", ACTIVATIONS, activation),
+        activation=config.get(activation_key, ACTIVATIONS, activation),
         norm_eps=config.number("rms_norm_eps", norm_eps),
         tie_word_embeddings=config.switch("tie_word_embeddings", False),
         checkpoint_dtype=checkpoint_dtype(config),
@@ -120,6 +121,6 @@ def even_share(config: Entries, hidden_size: int, heads: int) -> int:
     return hidden_size // heads
 
 
-def checkpoint_dtype(config: Entries) -> DTypeName:
-    name: DTypeName = config.get("dtype", _DTYPES, "float32")
+def checkpoint_dtype(config: Entries, default: DTypeName = "float32") -> DTypeName:
+    name: DTypeName = config.get("dtype", _DTYPES, default)
     return name

@@ -48,4 +48,7 @@ def phi3(config: Entries) -> ModelConfig:
     )
     for key in ("attention_bias", "mlp_bias", "lm_head_bias"):
         config.require_neutral(key, False)
-    return replace(model, windows=uniform_windows(config, window_size(config, None), model.num_layers))
+    window = window_size(config, None)
+    if window is not None and window >= model.context_length:  # how the long versions say that they have none
+        window = None
+    return replace(model, windows=uniform_windows(config, window, model.num_layers))

@@ -8,7 +8,7 @@ from tokenmill.config.entries import Entries
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
-from tokenmill.config.quantisation import awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt
+from tokenmill.config.quantisation import awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from tokenmill.config.quantisation.settings import section
 from tokenmill.config.quantisation_scheme import OnLoad, Quantisation
 from tokenmill.errors import ValidationError
@@ -20,6 +20,7 @@ _READERS = {
     "fp8": fp8.rules,
     "fbgemm_fp8": fp8.rules,
     "modelopt": modelopt.rules,
+    "mxfp4": mxfp4.rules,
     "bitsandbytes": bitsandbytes.rules,
 }
 # Older names, and vLLM's names for its kernels.
@@ -31,6 +32,7 @@ _SPELLINGS = {
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
     "modelopt_fp4": "modelopt",
+    "gpt_oss_mxfp4": "mxfp4",
 }
 _GPTQ_FILE = "quantize_config.json"
 _FILES = {_GPTQ_FILE: "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
@@ -54,6 +56,8 @@ def describe_quantisation(model: ModelConfig) -> str | None:
         return None
     if schemes[0].code == "nf4":
         return "dequantised from bitsandbytes NF4"
+    if schemes[0].layout == "mxfp4":
+        return "MXFP4 experts"
     codes = " and ".join(sorted({"NVFP4" if scheme.code == "fp4" else scheme.code for scheme in schemes}))
     words = f"{_TITLES.get(model.quantisation.method, model.quantisation.method)} {codes}".strip()
     sizes = {scheme.group_size for scheme in schemes}

@@ -33,4 +33,6 @@ UNUSED = (
 def read_module(module: StoredModule) -> Tensor | Quantised:
     if module.has("pre_quant_scale"):
         raise module.error("has a pre_quant_scale for its inputs")
+    if module.scheme.layout == "mxfp4":
+        raise module.error("is MXFP4 outside the _blocks and _scales of a layer's experts")
     return _READERS[module.scheme.layout](module)

@@ -1,0 +1,67 @@
+"""Gemma 3, by itself or as the text model of a checkpoint that also sees images."""
+
+from dataclasses import replace
+
+from tokenmill.config import kinds
+from tokenmill.config.entries import Entries
+from tokenmill.config.families.common import checkpoint_dtype, layer_windows, rotary_decoder, window_size
+from tokenmill.config.model import ModelConfig, RotaryConfig
+from tokenmill.config.rotary import WINDOW_SCALING, WINDOW_THETA, flatten_rotary, read_rotary
+
+_MAX_POSITIONS = 131072
+
+
+def gemma3(config: Entries) -> ModelConfig:
+    values = flatten_rotary(config.get("text_config", kinds.MAPPING, {}))
+    text = Entries(values, f"the text_config of {config.origin}", config.remedy)
+    text.require_neutral("model_type", "gemma3_text")
+    model = gemma3_text(text)
+    return replace(
+        model,
+        tie_word_embeddings=config.switch("tie_word_embeddings", model.tie_word_embeddings),
+        checkpoint_dtype=checkpoint_dtype(config, model.checkpoint_dtype),
+    )
+
+
+def gemma3_text(config: Entries) -> ModelConfig:
+    config.require_neutral("use_bidirectional_attention", False)
+    model = rotary_decoder(
+        config,
+        "gemma3_text",
+        vocab_size=262208,
+        intermediate_size=9216,
+        max_positions=_MAX_POSITIONS,
+        hidden_size=2304,
+        layers=26,
+        heads=8,
+        kv_heads=4,
+        head_size=256,
+        activation="gelu_tanh",
+        activation_key="hidden_activation",
+        theta=1e6,
+    )
+    assert model.rotary is not None
+    context_length = config.count("max_position_embeddings", _MAX_POSITIONS)  # Gemma's includes the scaling
+    period = config.count("sliding_window_pattern", 6)
+    slides = [(layer + 1) % period != 0 for layer in range(model.num_layers)]
+    return replace(
+        model,
+        context_length=context_length,
+        tie_word_embeddings=config.switch("tie_word_embeddings", True),
+        windows=layer_windows(config, window_size(config, 4096), slides),
+        rotary=_with_window_layers(config, model.rotary, context_length),
+        attention_bias=config.switch("attention_bias", False),
+        score_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        score_cap=config.get("attn_logit_softcapping", kinds.POSITIVE_NUMBER),
+        logit_cap=config.get("final_logit_softcapping", kinds.POSITIVE_NUMBER),
+        fits_float16=False,
+    )
+
+
+def _with_window_layers(config: Entries, rotary: RotaryConfig, max_positions: int) -> RotaryConfig:
+    values = {"rope_theta": config.number(WINDOW_THETA, 10000.0), "rope_scaling": config.get(WINDOW_SCALING)}
+    own, _ = read_rotary(config.with_values(values), rotary.size, max_positions)
+    for scaling in (rotary.scaling, own.scaling):
+        if scaling in ("dynamic", "longrope"):  # their rows depend on a sequence's length, and serve one table
+            raise config.error(f"{scaling} rotary scaling is not supported for Gemma 3")
+    return replace(rotary, of_window_layers=own)
