@@ -28,6 +28,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 # What the sampler draws from logits that hold NaN or +inf, or nothing but -inf.
 NO_TOKEN = -1
 
+LEAST_CHUNK_BLOCKS = 8  # windows hold a whole chunk, so a prompt that fits no other way is cut as finely as this
+
 
 def pending_token(draw: int) -> int:
     """Stands for a token that the host has not seen yet: the `draw`-th that the previous plan samples.
@@ -103,9 +105,13 @@ class Limits:
     def groups_of(self, layers: range) -> list[int]:
         return [self.layer_groups[layer] if self.layer_groups else 0 for layer in layers]
 
-    def pages_for(self, length: int, num_cached: int = 0) -> int:
-        """The most that a sequence holds at once on its way to this length. A window may begin anywhere in a block."""
-        size, chunk = self.block_size, min(self.max_num_batched_tokens, length - num_cached)
+    def pages_for(self, length: int, chunk: int | None = None) -> int:
+        """The most that a sequence holds at once on its way to this length, in chunks of at most `chunk` tokens.
+
+        By default they are the shortest that are worth a step. A window may begin anywhere in a block.
+        """
+        size, most = self.block_size, self.max_num_batched_tokens
+        chunk = chunk or (min(LEAST_CHUNK_BLOCKS * size, most) if self.chunked_prefill else most)
         spans = [min(length, window + chunk + size - 2) if window else length for window in self.windows]
         return sum(-(-span // size) for span in spans)
 

@@ -4,10 +4,22 @@ import pytest
 import torch
 
 from tests.checkpoints import tiny_checkpoint
-from tests.core.oracle import all_tokens, errors_against, load_oracle, oracle_logits, random_prompts
-from tests.core.oracle import reported_and_expected as pairs_of
+from tests.core.oracle import (
+    all_tokens,
+    errors_against,
+    load_oracle,
+    oracle_logits,
+    random_prompts,
+    reported_and_expected,
+)
 from tests.core.ranks.conftest import make_ranks, ranks  # noqa: F401
-from tests.core.test_speculation import FEW, NGRAM, drafted_and_accepted, free_drafts  # noqa: F401
+from tests.core.test_speculation import (  # noqa: F401
+    FEW,
+    NGRAM,
+    drafted_and_accepted,
+    free_drafts,
+    small_steps_need_one_thread,
+)
 from tokenmill import SamplingParams
 
 PARAMS = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, logprobs=2)
@@ -15,11 +27,6 @@ SCORED = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, logprobs=2, prom
 REPETITIVE = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, logprobs=2, allowed_token_ids=FEW)
 TIGHT = {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 9, "async_scheduling": True}
 SWITCH = 40
-
-
-@pytest.fixture(autouse=True)
-def small_steps_need_one_thread(monkeypatch):
-    monkeypatch.setenv("TOKENMILL_NUM_THREADS", "1")
 
 
 def windowed_checkpoint(folder, pattern, window=21):
@@ -125,7 +132,7 @@ def test_the_context_is_fitted_to_what_the_windows_hold(make_llm, mixed, log_lin
     assert errors_against(load_oracle(mixed), [output]).max() < 1e-3
     make_llm(mixed, num_gpu_blocks_override=6, max_num_batched_tokens=23)
     assert "cut from the model's 256 tokens to the 192" in log_lines[-2]
-    with pytest.raises(ValueError, match=r"max_model_len=193 does not fit.*max_num_batched_tokens"):
+    with pytest.raises(ValueError, match="max_model_len=193 does not fit in a cache of 192"):
         make_llm(mixed, num_gpu_blocks_override=6, max_num_batched_tokens=23, max_model_len=193)
 
 
@@ -149,7 +156,7 @@ def test_long_rope_changes_every_tokens_factors_at_the_switch(make_llm, long_rop
         logits = oracle_logits(oracle, token_ids)
         if num_prompt <= SWITCH:  # until then, transformers would have seen a short sequence
             logits[:SWITCH] = oracle_logits(oracle, token_ids[:SWITCH])
-        reported, expected = pairs_of(output, logits.log_softmax(-1))
+        reported, expected = reported_and_expected(output, logits.log_softmax(-1))
         assert (reported - expected).abs().max() < 1e-3
     if drafter == "itself":
         drafted, accepted = drafted_and_accepted(llm)

@@ -48,6 +48,13 @@ def test_a_context_runs_in_a_cache_that_could_not_hold_all_its_layers(windows):
     assert loop.scheduler.num_preemptions == 0
 
 
+def test_only_a_prompt_that_fits_no_other_way_is_cut_finer_than_the_budget():
+    loop = Loop(replace(MIXED, max_num_batched_tokens=128, num_blocks=13))
+    loop.run(Job(0, [2] * 52, 1))
+    loop.run(Job(1, PROMPT, 1))
+    assert [plan.num_tokens for plan in loop.device.plans] == [52, 34, 31]
+
+
 def test_pages_behind_a_window_are_found_until_they_are_evicted():
     loop = Loop(MIXED)
     loop.run(Job(0, PROMPT, 2))

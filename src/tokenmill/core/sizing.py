@@ -162,8 +162,6 @@ def _context_blocks(limits: Limits) -> int:
 def _fitted_context(limits: Limits, args: EngineArgs, cache_bytes: int, remedy: str) -> int:
     length = bisect_right(range(1, limits.max_model_len + 1), limits.num_pages, key=limits.pages_for)
     if length < limits.max_model_len:
-        if any(limits.windows) and "max_num_batched_tokens" not in remedy:
-            remedy += " or lower max_num_batched_tokens"  # a window holds a whole chunk too
         if args.max_model_len:
             raise CapacityError(
                 f"max_model_len={args.max_model_len} does not fit in a cache of {length} tokens "

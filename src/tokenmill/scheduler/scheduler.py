@@ -109,9 +109,10 @@ class Scheduler:
             num_tokens = min(request.num_uncomputed(latest_plan), budget)
             if num_tokens == 0:
                 continue
-            end = request.num_computed + num_tokens
-            if end > request.room and not self._grow(request, end):
-                break
+            if request.num_computed + num_tokens > request.room:
+                num_tokens = self._tables.cut(request, num_tokens)
+                if not self._grow(request, request.num_computed + num_tokens):
+                    break
             chunks.append(request.next_chunk(num_tokens, block_size))
             self._publish(request)
             budget -= num_tokens
@@ -150,7 +151,7 @@ class Scheduler:
                 request.turn_long()
             hit = self._find_cached(request)
             start, length = hit.num_blocks * block_size, len(request.token_ids)
-            end = min(start + budget, length)
+            end = start + self._tables.cut(request, min(length - start, budget))
             if end < length and not self.limits.chunked_prefill:
                 break
             if not self._tables.open(request, hit, end):

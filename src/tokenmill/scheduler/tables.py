@@ -27,6 +27,10 @@ class BlockTables:
         pages = self.pool.find(request.block_hashes(most, self._block_size)[:most])
         return Hit(len(pages), pages)
 
+    def cut(self, request: Request, num_tokens: int) -> int:
+        """How many of these tokens one chunk may have, so that the request would fit if it were alone."""
+        return num_tokens
+
     def open(self, request: Request, hit: Hit, end: int) -> bool:
         """Gives it a table for a chunk from the hit to `end`, or nothing if too few pages are free.
 

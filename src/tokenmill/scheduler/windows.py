@@ -1,7 +1,9 @@
 """Block tables for a model with windows, whose groups of layers each hold only the pages that they can see."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tokenmill.plan import Limits
@@ -45,10 +47,17 @@ class WindowTables(BlockTables):
             count, unsure = accepted, [kind for kind in unsure if kind.window] or unsure
         return Hit(count, self.pool.find(self._keys(self._entries(self._seen_from(count)), hashes)))
 
+    def cut(self, request: Request, num_tokens: int) -> int:
+        pages_with = partial(self._limits.pages_for, len(request.token_ids))
+        if num_tokens == 1 or pages_with(num_tokens) <= self.pool.num_blocks:
+            return num_tokens
+        return bisect_right(range(1, num_tokens), self.pool.num_blocks, key=pages_with)
+
     def open(self, request: Request, hit: Hit, end: int) -> bool:
         """The pages that its windows will take for later chunks must be free too, though it does not hold them yet."""
-        most = self._limits.pages_for(len(request.token_ids), hit.num_blocks * self._block_size)
-        if not self.pool.has_room(most - len(hit.pages), hit.pages):
+        limits, length = self._limits, len(request.token_ids)
+        longest = self.cut(request, min(length - hit.num_blocks * self._block_size, limits.max_num_batched_tokens))
+        if not self.pool.has_room(limits.pages_for(length, longest) - len(hit.pages), hit.pages):
             return False
         request.blocks, request.table_width = array("i"), self._width
         self._held[request] = self._seen_from(hit.num_blocks)
