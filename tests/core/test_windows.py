@@ -139,8 +139,9 @@ def test_the_context_is_fitted_to_what_the_windows_hold(make_llm, mixed, log_lin
 @pytest.fixture(scope="module")
 def long_rope(tmp_path_factory):
     factors = {"short_factor": [1 + 0.1 * at for at in range(8)], "long_factor": [2.0 + at for at in range(8)]}
-    scaling = {"rope_type": "longrope", "original_max_position_embeddings": SWITCH, "factor": 256 / SWITCH} | factors
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("long_rope"), rope_scaling=scaling)
+    trained = {"original_max_position_embeddings": SWITCH}
+    scaling = {"rope_type": "longrope", "factor": 256 / SWITCH} | factors | trained
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("long_rope"), rope_scaling=scaling, **trained)
 
 
 @pytest.mark.usefixtures("free_drafts")
