@@ -1,7 +1,6 @@
 """Our ids are transformers' ids."""
 
 import json
-import sys
 
 import pytest
 
@@ -76,8 +75,7 @@ def test_a_rare_class_has_its_rules_from_transformers_or_else_a_warning(tmp_path
 
 
 def test_the_listed_families_do_not_ask_transformers(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)  # importing it then fails
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    monkeypatch.setattr("tokenmill.text.rare_tokenizers.is_installed", lambda: pytest.fail("it was asked for"))
     assert Tokenizer(folder).encode("Hello", add_special_tokens=False)
 
 

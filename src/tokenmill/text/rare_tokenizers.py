@@ -19,14 +19,19 @@ def is_installed() -> bool:
     return importlib.util.find_spec("transformers") is not None
 
 
-def takes_over(settings: dict[str, Any]) -> bool:
-    """For a tokenizer that has a tokenizer.json, which will do otherwise. No code of a repository is run."""
-    if is_installed() and not settings.get("auto_map"):
-        return True
-    if (name := settings["tokenizer_class"]) not in (*CLASSES, AS_STORED, ""):
-        remedy = "the repository's own code is not run" if settings.get("auto_map") else f"for them, run {INSTALL}"
-        logger.warning("tokenizer.json is used as it is, without any rules that %s adds; %s.", name, remedy)
-    return False
+def load_if_possible(folder: Path, settings: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]] | None:
+    """For a tokenizer that has a tokenizer.json, which must do otherwise."""
+    name, why = settings["tokenizer_class"], f"for them, run {INSTALL}"
+    if settings.get("auto_map"):
+        why = "a repository's own code is not run"
+    elif is_installed():
+        try:
+            return load(folder, settings)
+        except ModelError:
+            why = "transformers cannot build that class"
+    if name not in (*CLASSES, AS_STORED, ""):
+        logger.warning("tokenizer.json is used as it is, without any rules that %s adds; %s.", name, why)
+    return None
 
 
 def load(folder: Path, settings: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]]:

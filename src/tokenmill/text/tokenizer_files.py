@@ -27,10 +27,10 @@ _LARGEST_BEFORE_TEKKEN = 100_000  # tokens
 def load(folder: Path) -> tuple[Pipeline, dict[str, Any]]:
     """The pipeline, and the settings that shaped it."""
     settings = read_settings(folder)
-    is_stored = (folder / "tokenizer.json").is_file()
-    if is_stored and not (is_rare(settings) and rare_tokenizers.takes_over(settings)):
-        pipeline = _built(folder, settings, is_stored=True)
-    elif not is_stored and (kind := _class_of_bare_vocabulary(folder, settings)):
+    if (folder / "tokenizer.json").is_file():
+        theirs = rare_tokenizers.load_if_possible(folder, settings) if is_rare(settings) else None
+        pipeline, settings = theirs or (_built(folder, settings, is_stored=True), settings)
+    elif kind := _class_of_bare_vocabulary(folder, settings):
         settings["tokenizer_class"] = kind
         pipeline = _built(folder, settings, is_stored=False)
     else:
