@@ -1,6 +1,6 @@
-"""Counts the distinct experts that a layer uses in a decoding step of Qwen3-30B-A3B on random weights.
+"""Counts the distinct experts that a layer uses in a decoding step of Qwen3-30B-A3B on each engine's random weights.
 
-Run it once for each engine, with the Python that has it: expert_spread.py tokenmill|vllm
+A step's time depends on that number. Run it with the Python that has the engine: expert_spread.py tokenmill|vllm
 """
 
 import json
@@ -11,17 +11,26 @@ from importlib import import_module
 
 from gpu_engines import OPTIONS
 from gpu_rows import MODELS, QWEN_EXPERTS, THROUGHPUT
-from vllm_experts import EXTENSION, distinct_experts
 from worker import NO_TELEMETRY, timed_generate
 
 REQUESTS = [request | {"max_tokens": 96} for request in THROUGHPUT[:128]]  # the caches hold them all at once
 SETTINGS = OPTIONS | {"model": str(MODELS / QWEN_EXPERTS.name), "enforce_eager": True, "enable_prefix_caching": False}
 
 
-def report(engine, weights, counts):
-    used = [experts for tokens, experts in counts if tokens == len(REQUESTS)]
-    figures = {"mean": round(statistics.mean(used), 1), "least": min(used), "most": max(used)}
-    print(json.dumps({"engine": engine, "weights": weights, "tokens": len(REQUESTS)} | figures), flush=True)
+def distinct_experts(choices):
+    """From each layer's [tokens, experts], in the steps in which every request decodes."""
+    return [len(chosen.unique()) for chosen in choices if len(chosen) == len(REQUESTS)]
+
+
+class VllmExtension:
+    def watch_experts(self):
+        self.choices = []
+        for module in self.model_runner.get_model().modules():
+            if hasattr(router := getattr(module, "router", None), "set_capture_fn"):
+                router.set_capture_fn(lambda chosen: self.choices.append(chosen.clone()))
+
+    def count_experts(self):
+        return distinct_experts(self.choices)
 
 
 def count_tokenmill(engine):
@@ -29,18 +38,18 @@ def count_tokenmill(engine):
     group = grouped.group
     grouped.group = lambda card, chosen, count: choices.append(chosen) or group(card, chosen, count)
     timed_generate(engine, engine.LLM(**SETTINGS), REQUESTS)
-    report("tokenmill", "dummy", distinct_experts(choices))
+    return distinct_experts(choices)
 
 
 def count_vllm(engine):
-    llm = engine.LLM(**SETTINGS, worker_extension_cls=EXTENSION)
-    for weights in "dummy", "redrawn":
-        llm.collective_rpc("watch_experts")
-        timed_generate(engine, llm, REQUESTS)
-        report("vllm", weights, llm.collective_rpc("count_experts")[0])
-        llm.collective_rpc("redraw_weights")
+    llm = engine.LLM(**SETTINGS, worker_extension_cls="expert_spread.VllmExtension")
+    llm.collective_rpc("watch_experts")
+    timed_generate(engine, llm, REQUESTS)
+    return llm.collective_rpc("count_experts")[0]
 
 
 if __name__ == "__main__":
     os.environ.update(NO_TELEMETRY)
-    {"tokenmill": count_tokenmill, "vllm": count_vllm}[sys.argv[1]](import_module(sys.argv[1]))
+    name = sys.argv[1]
+    counts = {"tokenmill": count_tokenmill, "vllm": count_vllm}[name](import_module(name))
+    print(json.dumps({"engine": name, "mean": round(statistics.mean(counts), 1), "least": min(counts)}))

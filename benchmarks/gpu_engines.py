@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 import random_weights
 from gpu_rows import MODELS
-from vllm_experts import EXTENSION
 from worker import Worker
 
 OPTIONS = {"dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 4096}
@@ -70,8 +69,6 @@ class Launcher:
         options = OPTIONS | {"model": str(self._folder), "max_model_len": self._model.max_model_len} | options
         if options["load_format"] != "dummy" and not (self._folder / random_weights.INDEX).exists():
             random_weights.write(self._folder)
-        if self._engine == "vllm" and self._model.has_experts:
-            options |= {"worker_extension_cls": EXTENSION}
         environment = {"HF_HUB_OFFLINE": "1"} | environment
         if self._caches.exists():
             environment |= {name: str(self._caches / name.lower()) for name in CACHES}

@@ -17,7 +17,6 @@ class Model:
     title: str
     max_model_len: int  # one for all its rows, since vLLM compiles again for each
     weight_bytes: float = 2
-    has_experts: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +158,7 @@ LLAMA = Model("llama3-8b", "Llama-3-8B", 8192)
 QWEN = Model("qwen3-0.6b", "Qwen3-0.6B", 40960)
 LLAMA_INT4 = Model("llama3-8b-int4", "Llama-3-8B, 4-bit", 8192, weight_bytes=1 / 2 + 2 / 128)
 LLAMA_FP8 = Model("llama3-8b-fp8", "Llama-3-8B, FP8", 8192, weight_bytes=1)
-QWEN_EXPERTS = Model("qwen3-30b-a3b", "Qwen3-30B-A3B", 4096, has_experts=True)
+QWEN_EXPERTS = Model("qwen3-30b-a3b", "Qwen3-30B-A3B", 4096)
 
 DEFAULT = Variant("default", "")
 TOP_P = Variant("top-p", "temperature 0.8, `top_p` 0.95", sampling={"temperature": 0.8, "top_p": 0.95})

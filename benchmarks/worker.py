@@ -127,8 +127,6 @@ def serve(package, options):
     make_llm, cache_size = engine.LLM, CacheSizeListener()  # in this order, since the import sets up the logger
     logging.getLogger("tokenmill").addHandler(cache_size)
     llm = make_llm(**options)
-    if "worker_extension_cls" in options:
-        llm.collective_rpc("redraw_weights")  # vllm_experts.py says why
     for line in sys.stdin:
         requests, keep_prefix_cache = json.loads(line)
         if not keep_prefix_cache:
