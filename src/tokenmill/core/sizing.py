@@ -22,7 +22,7 @@ from tokenmill.runner.caches import page_bytes
 from tokenmill.runner.inputs import table_bytes
 
 GIB = 2**30
-SHARE_OF_FREE = 0.9  # what an engine takes at most, when it is not told
+SHARE_OF_FREE = 0.9  # of what the weights leave, an engine takes at most this when it is not told
 CPU_CACHE_BYTES = 4 * GIB  # by default; more only where one sequence of max_model_len needs it
 
 
@@ -84,18 +84,20 @@ class MemoryBudget:
     def __init__(self, args: EngineArgs, device: torch.device, num_sharing: int, ranks: Group) -> None:
         """`num_sharing` of the engine's processes draw on this device's memory."""
         self._device, self._num_sharing, self.ranks = device, num_sharing, ranks
-        free = free_bytes(device)
-        allowed = free * SHARE_OF_FREE
+        self._forbidden: int | None = None
         if device.type == "cuda" and args.gpu_memory_utilization:
+            free = free_bytes(device)
             allowed = args.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory
             if allowed > free:
                 logger.info("gpu_memory_utilization allows %s, but only %s is free.", _size(allowed), _size(free))
+            self._forbidden = max(free - int(allowed), 0) // num_sharing
         elif args.gpu_memory_utilization:
             logger.info("gpu_memory_utilization changes nothing on a CPU, where kv_cache_memory_bytes sizes the cache.")
-        self.kept_free = max(free - int(allowed), 0) // num_sharing
 
-    def left(self) -> int:
-        return free_bytes(self._device) // self._num_sharing - self.kept_free
+    def left(self) -> tuple[int, int]:
+        """Once the weights are loaded: what is free, and how much of that is to stay so."""
+        free = free_bytes(self._device) // self._num_sharing
+        return free, int(free * (1 - SHARE_OF_FREE)) if self._forbidden is None else self._forbidden
 
 
 def fit_cache(
@@ -112,7 +114,8 @@ def fit_cache(
     """
     args, block_size = config.args, wanted.block_size
     block_bytes = _block_bytes(config, wanted, specs, cache_dtype, budget.ranks.index // args.tensor_parallel_size)
-    room = budget.left() - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
+    free, kept_free = budget.left()
+    room = free - kept_free - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
     room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
@@ -131,9 +134,9 @@ def fit_cache(
     limits, cache_bytes = replace(wanted, num_blocks=num_blocks), num_blocks * block_bytes
     if num_blocks == 0:
         raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
-    if cache_bytes > room + budget.kept_free:
+    if cache_bytes > room + kept_free:
         raise CapacityError(
-            f"A cache of {_size(cache_bytes)} does not fit in the {_size(max(room + budget.kept_free, 0))} left beside "
+            f"A cache of {_size(cache_bytes)} does not fit in the {_size(max(room + kept_free, 0))} left beside "
             "the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     limits = replace(limits, max_model_len=_fitted_context(limits, args, cache_bytes, remedy))
