@@ -11,7 +11,10 @@ import tokenmill
 
 VLLM_PATHS = {
     "tokenmill": """LLM SamplingParams RequestOutput CompletionOutput EngineArgs AsyncEngineArgs AsyncLLMEngine
-        TextPrompt TokensPrompt __version__""",
+        TextPrompt TokensPrompt __version__ PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput
+        EmbeddingRequestOutput ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput""",
+    "tokenmill.config": "PoolerConfig",
+    "tokenmill.config.pooler": "PoolerConfig",
     "tokenmill.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "tokenmill.engine.async_llm_engine": "AsyncLLMEngine",
     "tokenmill.entrypoints.llm": "LLM",
@@ -19,7 +22,7 @@ VLLM_PATHS = {
     "tokenmill.inputs": "PromptType TextPrompt TokensPrompt",
     "tokenmill.logprobs": "Logprob PromptLogprobs SampleLogprobs",
     "tokenmill.lora.request": "LoRARequest",
-    "tokenmill.outputs": "CompletionOutput RequestOutput",
+    "tokenmill.outputs": "CompletionOutput RequestOutput EmbeddingRequestOutput PoolingRequestOutput",
     "tokenmill.sampling_params": "RequestOutputKind SamplingParams",
     "tokenmill.utils": "random_uuid",
     "tokenmill.v1.engine.async_llm": "AsyncLLM",

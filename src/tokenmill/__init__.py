@@ -9,10 +9,19 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
@@ -23,10 +32,19 @@ _HOMES = {
     "LLM": "api.llm",
     "AsyncEngineArgs": "api.async_llm",
     "AsyncLLMEngine": "api.async_llm",
+    "ClassificationOutput": "outputs",
+    "ClassificationRequestOutput": "outputs",
     "CompletionOutput": "outputs",
+    "EmbeddingOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.options",
+    "PoolingOutput": "outputs",
+    "PoolingParams": "pooled",
+    "PoolingRequestOutput": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
+    "ScoringOutput": "outputs",
+    "ScoringRequestOutput": "outputs",
     "TextPrompt": "api.prompts",
     "TokensPrompt": "api.prompts",
 }
@@ -36,8 +54,20 @@ if TYPE_CHECKING:
     from tokenmill.api.llm import LLM
     from tokenmill.api.prompts import TextPrompt, TokensPrompt
     from tokenmill.config.options import EngineArgs
-    from tokenmill.outputs import CompletionOutput, RequestOutput
+    from tokenmill.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from tokenmill.params import SamplingParams
+    from tokenmill.pooled import PoolingParams
 else:
 
     def __getattr__(name: str) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
@@ -48,25 +48,28 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2
 
 
-def _correcting_misspellings(cls: _Class) -> _Class:
-    """Keeps the constructor's signature, by which some libraries choose the keywords that they pass on."""
-    initialise, known = cls.__init__, cls.__dataclass_fields__
+def correcting_misspellings(what: str, remedies: Mapping[str, str] | None = None) -> Callable[[_Class], _Class]:
+    """Keeps a dataclass's signature, by which some libraries choose the keywords that they pass on."""
 
-    @functools.wraps(initialise)
-    def checked(self: object, *values: Any, **keywords: Any) -> None:
-        for name in keywords:
-            if name in _TRANSFORMERS_NAMES:
-                remedy = _TRANSFORMERS_NAMES[name]
-                raise ValidationError(f"{name!r} is not a sampling parameter. {remedy}", parameter=name)
-            if name not in known:
-                raise checks.unknown_name(name, "a sampling parameter", known)
-        initialise(self, *values, **keywords)
+    def decorate(cls: _Class) -> _Class:
+        initialise, known = cls.__init__, cls.__dataclass_fields__
 
-    cls.__init__ = checked
-    return cls
+        @functools.wraps(initialise)
+        def checked(self: object, *values: Any, **keywords: Any) -> None:
+            for name in keywords:
+                if remedies and name in remedies:
+                    raise ValidationError(f"{name!r} is not {what}. {remedies[name]}", parameter=name)
+                if name not in known:
+                    raise checks.unknown_name(name, what, known)
+            initialise(self, *values, **keywords)
+
+        cls.__init__ = checked
+        return cls
+
+    return decorate
 
 
-@_correcting_misspellings
+@correcting_misspellings("a sampling parameter", _TRANSFORMERS_NAMES)
 @dataclass(slots=True)
 class SamplingParams:
     """See docs/python-api.md for each field. Fields may be assigned later: a request checks them again."""

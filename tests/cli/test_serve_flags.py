@@ -21,6 +21,7 @@ SAMPLES = {
     "--allowed-origins": "https://a.example",
     "--block-size": "32",
     "--chat-template-content-format": "string",
+    "--convert": "embed",
     "--data-parallel-backend": "ray",
     "--device": "cpu",
     "--distributed-executor-backend": "ray",
@@ -32,8 +33,10 @@ SAMPLES = {
     "--lora-dtype": "half",
     "--lora-modules": "a=b",
     "--reasoning-parser": "qwen3",
+    "--runner": "pooling",
     "--scheduling-policy": "priority",
     "--ssl-cert-reqs": "2",
+    "--task": "embed",
     "--tool-call-parser": "hermes",
     "--uvicorn-log-level": "debug",
 }

@@ -31,7 +31,7 @@ def test_none_and_neutral_values_give_the_defaults_in_silence(log_lines):
     everything = dict.fromkeys([*EngineArgs.options(), *VLLM_OPTIONS]) | {"model": "m"}
     assert EngineArgs.from_keywords(**everything) == EngineArgs("m")
     neutral = {"tensor_parallel_size": 1, "enable_lora": False, "max_lora_rank": 16, "kv_cache_dtype": "auto"}
-    neutral |= {"runner": "auto", "task": "generate", "disable_log_stats": True, "cpu_offload_gb": 0.0}
+    neutral |= {"runner": "auto", "convert": "none", "disable_log_stats": True, "cpu_offload_gb": 0.0}
     assert EngineArgs("m", **neutral, disable_custom_all_reduce=False, limit_mm_per_prompt={}) == EngineArgs("m")
     assert log_lines == []
 
@@ -88,7 +88,7 @@ def test_values_are_normalised(name, given, stored):
         ("lora_target_modules", ["q_proj"]),
         ("qlora_adapter_name_or_path", "a/b"),
         ("quantization_param_path", "scales.json"),
-        ("task", "embed"),
+        ("enable_prompt_embeds", True),
         ("logprobs_mode", "processed_logprobs"),
         ("speculative_config", "ngram"),
     ],

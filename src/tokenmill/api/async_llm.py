@@ -2,22 +2,27 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tokenmill import checks
 from tokenmill.api.adapters import LoadedAdapter
-from tokenmill.api.intake import required
+from tokenmill.api.intake import Request, required
 from tokenmill.api.llm import ModelView
+from tokenmill.api.pooling.intake import pooling_tokenization
+from tokenmill.api.pooling.requests import as_requests, result_of
+from tokenmill.api.pooling.results import as_pooled
 from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.stream import Stream
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.lora_request import LoRARequest
-from tokenmill.outputs import RequestOutput
+from tokenmill.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from tokenmill.params import RequestOutputKind, SamplingParams
+from tokenmill.pooled import PoolingParams
 from tokenmill.text.public_tokenizer import public_tokenizer
 
 
@@ -60,26 +65,35 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts it."""
         tokenization = PLAIN_TEXT.changed_by(tokenization_kwargs)
-        if checks.text("request_id", request_id) in self._streams:
-            raise ValidationError(f"Request {request_id!r} is still running. Use another id.", parameter="request_id")
-        self._streams[request_id] = None
-        try:
+        with self._holding(request_id):
             admit = self._engine.intake.admit
             (request,) = await asyncio.to_thread(admit, [prompt], [sampling_params], [priority], tokenization)
             adapter = None if lora_request is None else await self._load(lora_request)
             kind = request.params.output_kind
             request = replace(request.using(adapter), id=request_id, replica=data_parallel_rank)
-            stream = self._streams[request_id] = self._engine.submit(
-                [request], incremental=kind is not RequestOutputKind.FINAL_ONLY
-            )
-            if request_id in self._aborted_early:
-                self._engine.abort(stream)
-            async for (reply,) in stream:
+            async for (reply,) in self._submit(request, incremental=kind is not RequestOutputKind.FINAL_ONLY):
                 yield reply.take(delta=kind is RequestOutputKind.DELTA)
-        finally:
-            self._aborted_early.discard(request_id)
-            if left := self._streams.pop(request_id):
-                self._engine.abort(left)
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output, for `pooling_params.task` or the model's own. That of an aborted request is empty."""
+        tokenization = pooling_tokenization(lora_request, truncate_prompt_tokens, tokenization_kwargs)
+        with self._holding(request_id):
+            batches = self._engine.pooling.admit([prompt], [pooling_params], None, tokenization, priority)
+            (request,) = await asyncio.to_thread(as_requests, batches)
+            request = replace(request, id=request_id, replica=data_parallel_rank)
+            async for (reply,) in self._submit(request, incremental=False):
+                yield replace(as_pooled(*result_of(reply)), request_id=request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request's generator ends with an output whose finish reason is "abort". Unknown ids are passed over."""
@@ -146,6 +160,25 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """Ends the engine's processes. Running requests raise EngineDeadError."""
         self._engine.close()
+
+    @contextmanager
+    def _holding(self, request_id: str) -> Iterator[None]:
+        """Whatever is unfinished under the id is aborted at the end."""
+        if checks.text("request_id", request_id) in self._streams:
+            raise ValidationError(f"Request {request_id!r} is still running. Use another id.", parameter="request_id")
+        self._streams[request_id] = None
+        try:
+            yield
+        finally:
+            self._aborted_early.discard(request_id)
+            if left := self._streams.pop(request_id):
+                self._engine.abort(left)
+
+    def _submit(self, request: Request, *, incremental: bool) -> Stream:
+        stream = self._streams[request.id] = self._engine.submit([request], incremental=incremental)
+        if request.id in self._aborted_early:
+            self._engine.abort(stream)
+        return stream
 
     async def _load(self, lora_request: LoRARequest) -> LoadedAdapter:
         adapter = await self._engine.load_adapter(lora_request)

@@ -1,18 +1,19 @@
 """Several replicas, for a caller that waits: what `local.py` is for one."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.failures import Failures
 from tokenmill.api.intake import Request
 from tokenmill.api.loop_thread import LoopThread, Post
+from tokenmill.api.pooling.requests import as_requests, result_of
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.reply import Reply
 from tokenmill.api.routing.backlog import Backlog
 from tokenmill.config.options import EngineArgs
-from tokenmill.plan import DraftCounts
+from tokenmill.plan import DraftCounts, Job, Update
 
 
 class BlockingEngine:
@@ -23,12 +24,16 @@ class BlockingEngine:
         self._thread = LoopThread(engine.close)
         weakref.finalize(self, self._thread.close)
         self.config, self.intake, self.max_model_len = engine.config, engine.intake, engine.max_model_len
-        self.tokenizer, self.chat_templates = engine.tokenizer, engine.chat_templates
+        self.tokenizer, self.chat_templates, self.pooling = engine.tokenizer, engine.chat_templates, engine.pooling
         self._thread.call(partial(_attach, engine))
 
     def run(self, requests: Sequence[Request], report: Callable[[Reply], None]) -> None:
         """Runs the requests to their end. `report` hears of each as it finishes."""
         self._thread.call(partial(_run, self._engine, requests), report)
+
+    def pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
+        """As `LocalEngine.pool`."""
+        self.run(as_requests(batches), lambda reply: report([result_of(reply)]))
 
     def load_adapters(self, lora_requests: Sequence[object]) -> list[LoadedAdapter | None]:
         engine, thread = self._engine, self._thread

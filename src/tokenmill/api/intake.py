@@ -29,7 +29,7 @@ from tokenmill.text.tokenizer import Tokenizer
 _PROMPTS_PER_ENCODING = 256
 _MAX_CHARACTERS_PER_TOKEN = 128  # on average over a prompt; real text has about 4
 # OpenAI's and vLLM's words. Gateways and agents look for them, and then shorten the conversation or try a larger model.
-_TOO_LONG = "This model's maximum context length is {} tokens."
+TOO_LONG = "This model's maximum context length is {} tokens."
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,7 @@ class Intake:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._generation = config.generation
+        self._pooling_model = config.args.model if config.model.pooler else None
         self._engine_seed = config.args.seed
         self._request_numbers = itertools.count()
         self._job_ids = itertools.count()
@@ -68,6 +69,14 @@ class Intake:
         self._limits = ModelLimits(config.model.vocab_size, config.args.max_logprobs, eos_token_ids)
         self.constraints = Constraints(config, tokenizer) if tokenizer else None
         self.thinking = _named_thinking(config, tokenizer)
+
+    def require_generation(self) -> None:
+        if self._pooling_model is not None:
+            raise ValidationError(
+                f"{self._pooling_model!r} is running as a pooling model, which generates no text. Ask it for "
+                "embeddings, classes or scores, or start a model that can generate with runner='generate'.",
+                parameter="runner",
+            )
 
     def default_params(self) -> SamplingParams:
         try:
@@ -90,6 +99,7 @@ class Intake:
 
         Constraints start after `thinking`, which is by default the engine's.
         """
+        self.require_generation()
         thinking = self.thinking if isinstance(thinking, EllipsisType) else thinking
         constrained: dict[tuple[int, str], Rules] = {}
         arrival_time = time.time()
@@ -99,10 +109,10 @@ class Intake:
         for index, given in enumerate(prompts):
             with blaming("prompt", index, len(prompts)):
                 read.append(read_prompt(given))
-                if not (
+                if read[-1].token_ids is None and not (
                     rules_of[id(params[index])].params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
                 ):
-                    self._refuse_hopeless(read[-1])
+                    refuse_hopeless(read[-1].text or "", self._max_model_len)
 
         checked = []
         for index, (prompt, token_ids) in enumerate(self._with_token_ids(read, tokenization.add_special_tokens)):
@@ -132,18 +142,6 @@ class Intake:
             made[key] = dataclasses.replace(rules, sampling=sampling)
         return made[key]
 
-    def _refuse_hopeless(self, prompt: Prompt) -> None:
-        """Tokenizing takes about a second for each megabyte, so text that is far too long is refused unread."""
-        most = _MAX_CHARACTERS_PER_TOKEN * self._max_model_len
-        if prompt.token_ids is None and len(prompt.text or "") > most:
-            raise ValidationError(
-                f"{_TOO_LONG.format(self._max_model_len)} "
-                f"The prompt has {len(prompt.text or '')} characters, and the limit for a max_model_len of "
-                f"{self._max_model_len} is {most}. "
-                "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
-                parameter="prompt",
-            )
-
     def _with_token_ids(self, prompts: list[Prompt], add_special_tokens: bool) -> Iterator[tuple[Prompt, list[int]]]:
         for start in range(0, len(prompts), _PROMPTS_PER_ENCODING):
             batch = prompts[start : start + _PROMPTS_PER_ENCODING]
@@ -164,17 +162,12 @@ class Intake:
             raise ValidationError("The prompt is empty. Give it at least one token.", parameter="prompt")
         if len(token_ids) > longest:
             raise ValidationError(
-                f"{_TOO_LONG.format(self._max_model_len)} "
+                f"{TOO_LONG.format(self._max_model_len)} "
                 f"The prompt has {len(token_ids)} tokens, but max_model_len is {self._max_model_len} and the reply "
                 "needs at least one. Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
                 parameter="prompt",
             )
-        if (highest := max(token_ids)) >= self._limits.vocab_size:
-            raise ValidationError(
-                f"The prompt holds token id {highest}, but the model's vocabulary ends at "
-                f"{self._limits.vocab_size - 1}. Use the tokenizer that belongs to this model.",
-                parameter="prompt",
-            )
+        check_vocabulary(token_ids, self._limits.vocab_size)
         return token_ids
 
     def _jobs(self, number: int, token_ids: list[int], rules: Rules, priority: int, cache_salt: bytes) -> list[Job]:
@@ -204,6 +197,26 @@ def _named_thinking(config: EngineConfig, tokenizer: Tokenizer | None) -> Thinki
     return found
 
 
+def refuse_hopeless(text: str, max_model_len: int) -> None:
+    """Tokenizing takes about a second for each megabyte, so text that is far too long is refused unread."""
+    if len(text) > (most := _MAX_CHARACTERS_PER_TOKEN * max_model_len):
+        raise ValidationError(
+            f"{TOO_LONG.format(max_model_len)} "
+            f"The prompt has {len(text)} characters, and the limit for a max_model_len of {max_model_len} is {most}. "
+            "Shorten the prompt, set truncate_prompt_tokens, or raise max_model_len.",
+            parameter="prompt",
+        )
+
+
+def check_vocabulary(token_ids: list[int], vocab_size: int) -> None:
+    if (highest := max(token_ids)) >= vocab_size:
+        raise ValidationError(
+            f"The prompt holds token id {highest}, but the model's vocabulary ends at {vocab_size - 1}. "
+            "Use the tokenizer that belongs to this model.",
+            parameter="prompt",
+        )
+
+
 def required(tokenizer: Tokenizer | None, by: str) -> Tokenizer:
     if tokenizer is None:
         raise ValidationError(
@@ -219,6 +232,10 @@ def blaming(noun: str, index: int, count: int) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        if count == 1:
-            raise
-        raise ValidationError(f"{error} (The {noun} at index {index}.)", parameter=error.parameter) from None
+        raise blamed(error, noun, index, count) from None
+
+
+def blamed(error: ValidationError, noun: str, index: int, count: int) -> ValidationError:
+    if count == 1:
+        return error
+    return ValidationError(f"{error} (The {noun} at index {index}.)", parameter=error.parameter)

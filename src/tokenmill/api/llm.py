@@ -12,11 +12,11 @@ from tokenmill.api.blocking import BlockingEngine
 from tokenmill.api.intake import blaming, required
 from tokenmill.api.local import LocalEngine
 from tokenmill.api.metrics import Metric, draft_metrics
+from tokenmill.api.pooling.offline import PoolingMethods
 from tokenmill.api.progress import Progress
-from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, split_prompts
+from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, one_each, split_prompts
 from tokenmill.api.reply import Reply
 from tokenmill.config.options import EngineArgs
-from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
@@ -24,7 +24,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, read_template, render_chat
 from tokenmill.text.public_tokenizer import public_tokenizer
 
-_UNSUPPORTED_METHODS = ("embed", "encode", "classify", "score", "reward", "beam_search", "sleep", "wake_up")
+_UNSUPPORTED_METHODS = ("beam_search", "sleep", "wake_up")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _EngineView:
     model_config: ModelView
 
 
-class LLM:
+class LLM(PoolingMethods):
     """A model, loaded in this process. Keywords are the engine arguments: see docs/engine-arguments.md.
 
     Calls from several threads take turns. Deleting the object returns its memory. With several replicas, each runs in
@@ -91,6 +91,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, written out by the model's chat template."""
+        self._local.intake.require_generation()
         tokenizer = required(self._local.tokenizer, "chat")
         options = ChatOptions(
             chat_template=None if chat_template is None else read_template(chat_template),
@@ -143,7 +144,7 @@ class LLM:
 
         def __getattr__(self, name: str) -> Any:
             if name in _UNSUPPORTED_METHODS:
-                raise AttributeError(f"LLM.{name} is not supported. Tokenmill's LLM offers generate and chat.")
+                raise AttributeError(f"LLM.{name} is not supported. Use generate, chat, embed, classify or score.")
             return object.__getattribute__(self, name)
 
     def _complete(
@@ -156,9 +157,9 @@ class LLM:
         tokenization: Tokenization,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        all_params = _one_each("sampling_params", params, len(prompts))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
-        lora_requests = _one_each("lora_request", lora_request, len(prompts))
+        all_params = one_each("sampling_params", params, len(prompts))
+        priorities = one_each("priority", 0 if priority is None else priority, len(prompts))
+        lora_requests = one_each("lora_request", lora_request, len(prompts))
         outputs: dict[str, RequestOutput] = {}
         with self._lock:
             adapters = self._local.load_adapters(lora_requests)
@@ -174,18 +175,6 @@ class LLM:
         return [outputs[request.id] for request in requests]
 
 
-def _one_each(name: str, value: Any, num_prompts: int) -> Sequence[object]:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, Sequence) or isinstance(value, str):
-        return [value] * num_prompts
-    if len(value) != num_prompts:
-        raise ValidationError(
-            f"{name} has {len(value)} entries for {num_prompts} prompts. Pass one for each prompt.", parameter=name
-        )
-    return value
-
-
 def _split_conversations(messages: object) -> list[Any]:
     """One conversation or many, as a list. pandas reads each from a Parquet file as an array."""
     listed = checks.items("messages", messages, of="messages")
@@ -194,5 +183,5 @@ def _split_conversations(messages: object) -> list[Any]:
 
 def _old_style_prompts(texts: object, token_ids: object) -> list[Any]:
     listed = split_prompts(token_ids)
-    labels = [None] * len(listed) if texts is None else _one_each("prompts", split_prompts(texts), len(listed))
+    labels = [None] * len(listed) if texts is None else one_each("prompts", split_prompts(texts), len(listed))
     return [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(labels, listed, strict=True)]

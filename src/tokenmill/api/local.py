@@ -1,19 +1,23 @@
 """An engine in this process, and the loop that runs requests on it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.failures import Failures
 from tokenmill.api.intake import Intake, Request
 from tokenmill.api.interrupts import interrupt_deferred
+from tokenmill.api.pooling.intake import PoolingIntake
 from tokenmill.api.reply import Reply
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
 from tokenmill.lora_request import LoRARequest
-from tokenmill.plan import DraftCounts
+from tokenmill.plan import DraftCounts, Job, Update
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.tokenizer import Tokenizer
+
+_STEPS_IN_HAND = 2  # of pooling jobs: as many as may be in flight, so that each is full
 
 
 class LocalEngine:
@@ -35,18 +39,17 @@ class LocalEngine:
         weakref.finalize(self, self._engine.close)
         self.max_model_len: int = self._engine.max_model_len
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self.pooling = PoolingIntake(self.config, self.tokenizer, self.max_model_len)
         self._catalogue = AdapterCatalogue(self.config.args)
         self._may_hold_jobs = False  # stays set if a second Ctrl-C cuts the clean-up short
 
     def run(self, requests: Sequence[Request], report: Callable[[Reply], None], *, streaming: bool = False) -> None:
         """Runs the requests to their end. `report` hears of each as it finishes, or if `streaming` as it grows."""
-        self._drop_leftovers()
-        self._may_hold_jobs = True
-        try:
-            self._run(requests, report, streaming)
-            self._may_hold_jobs = False
-        finally:
-            self._drop_leftovers()
+        self._leaving_no_jobs(partial(self._run, requests, report, streaming))
+
+    def pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
+        """Runs pooling jobs, taking batches as they are needed. `report` hears of those that each step finishes."""
+        self._leaving_no_jobs(partial(self._pool, batches, report))
 
     def load_adapters(self, lora_requests: Sequence[object]) -> list[LoadedAdapter | None]:
         return self._catalogue.load_each(lora_requests, self._load_adapter)
@@ -89,6 +92,36 @@ class LocalEngine:
                 if streaming or reply.finished:
                     report(reply)
         failures.warn(len(requests))
+
+    def _pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
+        engine, limits = self._engine, self._engine.scheduler.limits
+        jobs: dict[int, Job] = {}
+        num_tokens = 0
+
+        def is_well_fed() -> bool:
+            steps = max(len(jobs) / limits.max_num_seqs, num_tokens / limits.max_num_batched_tokens)
+            return steps >= _STEPS_IN_HAND
+
+        while True:
+            while not is_well_fed() and (batch := next(batches, None)) is not None:
+                for job in batch:
+                    jobs[job.id] = job
+                    num_tokens += len(job.prompt_token_ids)
+                    engine.add(job)
+            if not engine.has_work:
+                return
+            finished = [(jobs.pop(update.job_id), update) for update in engine.step()]
+            num_tokens -= sum([len(job.prompt_token_ids) for job, _ in finished])
+            report(finished)
+
+    def _leaving_no_jobs(self, work: Callable[[], None]) -> None:
+        self._drop_leftovers()
+        self._may_hold_jobs = True
+        try:
+            work()
+            self._may_hold_jobs = False
+        finally:
+            self._drop_leftovers()
 
     def _drop_leftovers(self) -> None:
         if self._may_hold_jobs:

@@ -9,11 +9,11 @@ from tokenmill.outputs import RequestOutput
 
 
 class Progress:
-    def __init__(self, num_requests: int, use_tqdm: bool | Callable[..., Any]) -> None:
+    def __init__(self, num_requests: int, use_tqdm: bool | Callable[..., Any], title: str = "Generating") -> None:
         if callable(use_tqdm):
-            self._bar = use_tqdm(total=num_requests, desc="Generating", unit="prompt")
+            self._bar = use_tqdm(total=num_requests, desc=title, unit="prompt")
         else:
-            self._bar = progress_bar(total=num_requests, description="Generating", unit="prompt", enabled=use_tqdm)
+            self._bar = progress_bar(total=num_requests, description=title, unit="prompt", enabled=use_tqdm)
         self._start = time.perf_counter()
         self._num_prompt_tokens = 0
         self._num_output_tokens = 0
@@ -27,6 +27,10 @@ class Progress:
             f"{self._num_prompt_tokens / seconds:.0f} tokens/s in, {self._num_output_tokens / seconds:.0f} out"
         )
         self._bar.update(1)
+
+    def advance(self, num_requests: int) -> None:
+        """For those that generate nothing."""
+        self._bar.update(num_requests)
 
     def close(self) -> None:
         self._bar.close()

@@ -1,6 +1,6 @@
 """The forms that a prompt may take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
@@ -84,6 +84,18 @@ def split_prompts(prompts: object) -> list[Any]:
         return [prompts]
     listed = checks.items("prompts", prompts, of="prompts")
     return [listed] if listed and hasattr(listed[0], "__index__") and not hasattr(listed[0], "__len__") else listed
+
+
+def one_each(name: str, value: Any, num_prompts: int) -> Sequence[object]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise ValidationError(
+            f"{name} has {len(value)} entries for {num_prompts} prompts. Pass one for each prompt.", parameter=name
+        )
+    return value
 
 
 def read_prompt(given: object) -> Prompt:

@@ -11,6 +11,7 @@ from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.child import Child
 from tokenmill.api.intake import Intake, Request
 from tokenmill.api.observer import JobProgress
+from tokenmill.api.pooling.intake import PoolingIntake
 from tokenmill.api.replica import Replica
 from tokenmill.api.reply import Reply
 from tokenmill.api.routing.follower import Follower
@@ -47,7 +48,8 @@ class RemoteEngine:
             self.config = resolve(args)
             self.tokenizer = Tokenizer(self.config.tokenizer_folder) if self.config.tokenizer_folder else None
             self.chat_templates = engine_templates(self.tokenizer, args.chat_template) if self.tokenizer else {}
-            build_in_background(self.config, self.tokenizer)
+            if self.config.model.pooler is None:
+                build_in_background(self.config, self.tokenizer)
             all_ready = start_together(children, self.config)
         except BaseException:
             _close_all(children)
@@ -64,6 +66,7 @@ class RemoteEngine:
                 replica.observers.append(Follower(self.router, replica.index))
         self.max_model_len = min(replica.limits.max_model_len for replica in self.replicas)
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
+        self.pooling = PoolingIntake(self.config, self.tokenizer, self.max_model_len)
         self.catalogue = AdapterCatalogue(self.config.args)
         self.failure: EngineDeadError | None = None  # once no replica is left
         self._loading: dict[str, asyncio.Task[bytes]] = {}  # by path

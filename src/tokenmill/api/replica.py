@@ -132,7 +132,7 @@ class Replica:
             stream, reply, progress = self._jobs[update.job_id]
             num_before = len(progress.choice.token_ids)
             choice = reply.record(update)
-            if update.token_ids:
+            if update.token_ids or update.pooled is not None:
                 if progress.first_token_time is None:
                     progress.first_token_time, progress.scheduled_time = now, update.scheduled_time
                     progress.num_cached_tokens = update.num_cached_tokens

@@ -20,6 +20,7 @@ class Reply:
         self.finished = False
         self.failed = False  # whether any choice has ended with "error"
         self.error: str | None = None  # its cause, unless that lay in the logits
+        self.last_update: Update | None = None  # once it has finished; a pooling job's holds its result
         self._num_unfinished = len(request.jobs)
         self._tokenizer = tokenizer if request.params.detokenize else None
         self._metrics = RequestMetrics(request.arrival_time)  # replaced, never changed: earlier outputs hold it
@@ -38,6 +39,7 @@ class Reply:
             self.error = self.error or update.error
             self._num_unfinished -= 1
             if self._num_unfinished == 0:
+                self.last_update = update
                 self.finished, self._metrics = True, replace(self._metrics, finished_time=time.time())
         return choice
 

@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     engine = LocalEngine(shared.engine_args(flags))
+    engine.intake.require_generation()
     tokenizer = required(engine.tokenizer, "chat")
     choose_template(engine.chat_templates, None, has_tools=False)  # fails now, not after the first message
     params = shared.sampling_params(flags, engine.config.generation.sampling_defaults, max_tokens=None)

@@ -16,6 +16,7 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.config.model_json import Overrides, config_entries, model_config, report_idle_overrides
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import check_parallel
+from tokenmill.config.pooling import choose_purpose, with_pooler
 from tokenmill.config.quantisation import with_quantisation
 from tokenmill.config.sources import Sources, find_sources
 from tokenmill.config.speculative_options import SpeculativeArgs, speculative_args
@@ -50,10 +51,17 @@ def resolve(args: EngineArgs) -> EngineConfig:
     speculation = speculative_args(args)
     config = replace(_resolve_model(args), speculation=speculation)
     check_parallel(args, config.model, has_draft_model=speculation is not None and speculation.method != "ngram")
+    if speculation is not None and config.model.pooler is not None:
+        raise ValidationError(
+            "speculative_config is not supported with a pooling model, which draws no tokens; remove it.",
+            parameter="speculative_config",
+        )
     if speculation is None or speculation.method == "ngram":
         return config
     try:
-        draft = _resolve_model(draft_model.arguments(speculation, args))
+        draft_args = draft_model.arguments(speculation, args)
+        draft_args.runner = "generate"
+        draft = _resolve_model(draft_args)
     except ValidationError as error:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
     except ModelError as error:
@@ -66,8 +74,12 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
     overrides = _overrides(args)
     sources = find_sources(_locate(args.model, args.revision, args), args)
     config = _read_config(sources.config, overrides)
-    model, adapter = model_config(config), sources.adapter
+    purpose = choose_purpose(args, config, sources.config)
+    model, adapter = model_config(config, pools=purpose != "generate"), sources.adapter
+    model = with_pooler(model, purpose, args, config, sources.config)
     if adapter is not None:
+        if model.pooler is not None:
+            raise ModelError(f"{args.model!r} is an adapter, which a pooling model cannot take; merge it with PEFT.")
         if sources.config is not sources.named and "config.json" in sources.named.names:
             report_unused_config(sources.named, model, overrides)
         base = Base(sources.weights.source, model.tie_word_embeddings, sources.weights is sources.named)

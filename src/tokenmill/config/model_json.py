@@ -2,10 +2,12 @@
 
 import copy
 import difflib
+import re
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
+from tokenmill.config import encoders
 from tokenmill.config.entries import Entries
 from tokenmill.config.families import FAMILIES, Family
 from tokenmill.config.model import ModelConfig
@@ -14,6 +16,8 @@ from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 
 MAX_HEAD_SIZE = 256
+# How the names of a family's classes end, where they can pool.
+_POOLING_CLASSES = "(Text)?(Model|ForMaskedLM|ForPreTraining|ForSequenceClassification|ForTokenClassification)"
 
 Overrides = dict[str, Any] | Callable[[Any], Any] | None
 
@@ -48,8 +52,8 @@ def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def model_config(config: Entries) -> ModelConfig:
-    family = _family(config)
+def model_config(config: Entries, *, pools: bool = False) -> ModelConfig:
+    family = _family(config, pools)
     config.require_neutral("is_causal", True)
     config.require_neutral("is_encoder_decoder", False)
     config.require_neutral("pruned_heads", {})
@@ -65,20 +69,31 @@ def model_config(config: Entries) -> ModelConfig:
     return model
 
 
-def _family(config: Entries) -> Family:
+def _family(config: Entries, pools: bool) -> Family:
     model_type, architectures = config.get("model_type"), config.get("architectures") or []
     if not isinstance(architectures, list):
         raise config.error("architectures must be a list of class names")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if encoders.is_encoder(config):
+        if not pools:
+            raise ModelError(
+                f"In {config.origin}, model_type {model_type!r} is an encoder, which cannot generate text; "
+                "pass runner='pooling', or use another model."
+            )
+        family = Family(f"{encoders.ENCODERS[model_type][0]}Model", encoders.read_shape)
     if family is None:
         raise ModelError(
             f"In {config.origin}, model_type {model_type!r} with architectures {architectures!r} is not supported; "
-            f"use a model of one of these types: {', '.join(FAMILIES)}."
+            f"use a model of one of these types: {', '.join([*FAMILIES, *encoders.ENCODERS])}."
         )
+    stem = re.sub("(ForCausalLM|LMHeadModel|Model)$", "", family.architecture)
+    if pools and any(re.fullmatch(stem + _POOLING_CLASSES, str(name), re.IGNORECASE) for name in architectures):
+        return family
     if architectures and family.architecture.lower() not in (str(name).lower() for name in architectures):
+        wanted = f"{stem}Model or {stem}ForSequenceClassification" if pools else family.architecture
         raise ModelError(
             f"In {config.origin}, the architecture {architectures[0]!r} is not supported; "
-            f"use a checkpoint of {family.architecture}, the {model_type} model that generates text."
+            f"use a checkpoint of {wanted}, the {model_type} model that {'pools' if pools else 'generates text'}."
         )
     return family
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from tokenmill.config import kinds
 from tokenmill.config.arguments import Arguments, option
 from tokenmill.config.model import DTypeName
+from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.vllm_options import VLLM_OPTIONS
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
@@ -21,7 +22,13 @@ _COUNT_OR_LENGTH = replace(
     kinds.LENGTH, normalise=lambda value: None if value in (0, "0") else kinds.LENGTH.normalise(value)
 )
 _RANKS = kinds.integer(1, 1024)
-_PARSERS = kinds.choice("auto", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "mistral", "olmo3", "qwen3")
+_POOLER = replace(
+    kinds.MAPPING_OR_JSON,
+    normalise=lambda value: kinds.MAPPING_OR_JSON.normalise(vars(value) if isinstance(value, PoolerConfig) else value),
+)
+_PARSERS = kinds.choice(
+    "auto", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "mistral", "olmo3", "openai_gptoss", "qwen3"
+)
 REASONING_PARSER = replace(_PARSERS, normalise=lambda value: None if value == "" else _PARSERS.normalise(value))
 
 _Args = TypeVar("_Args", bound="EngineArgs")
@@ -47,6 +54,26 @@ class EngineArgs(Arguments):
         "Where model is an adapter, the repository or folder to apply it to. Unset: the one that the adapter names. "
         f"With {ALREADY_MERGED}, the full weights beside the adapter run without it.",
     )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        kinds.choice("auto", "generate", "pooling"),
+        "auto",
+        "Whether the model generates text, or pools its hidden states into embeddings, classes or scores. "
+        "With auto, its architecture and its sentence-transformers files decide.",
+    )
+    convert: str = option(
+        kinds.choice("auto", "embed", "classify", "reward", none="auto"),
+        "auto",
+        "What a pooling model gives. With auto, classes if its architecture has them, and otherwise embeddings.",
+    )
+    task: str = option(
+        kinds.choice("auto", "generate", "embed", "classify", "score", "reward", embedding="embed"),
+        "auto",
+        "The older way to set runner and convert.",
+    )
+    pooler_config: dict[str, Any] | None = option(
+        _POOLER, None, "Replaces a pooling model's own settings: pooling_type, use_activation, dimensions and others."
+    )
+    override_pooler_config: dict[str, Any] | None = option(_POOLER, None, "The older name of pooler_config.")
     tokenizer: str | None = option(kinds.TEXT, None, "The tokenizer's repository or folder. Unset: the model's.")
     tokenizer_mode: str = option(
         kinds.choice("auto", hf="auto", slow="auto"), "auto", "All three modes use the tokenizers library."

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles
 from tokenmill.errors import ModelError
 
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MODEL_CONFIG = "config.json"  # its model_type picks the tokenizer's class when nothing else does
@@ -24,7 +24,7 @@ def fetch_tokenizer(files: ModelFiles, base: ModelFiles) -> Path:
     vocabulary = vocabulary_files(home)
     if not vocabulary:
         raise ModelError(
-            f"{home.source!r} has neither tokenizer.json nor vocab.json with merges.txt; "
+            f"{home.source!r} has neither tokenizer.json nor vocab.json with merges.txt nor vocab.txt; "
             "set tokenizer to a repository or folder that has, or pass skip_tokenizer_init=True."
         )
     homes = dict.fromkeys([*vocabulary, *home.names & {_MODEL_CONFIG}], home)

@@ -21,12 +21,9 @@ _refuse(
     "an adapter is given as the model, or chosen by a request", values="default_mm_loras qlora_adapter_name_or_path"
 )
 _refuse(
-    "the engine only generates text from tokens",
+    "the engine takes only text and tokens",
     switches="enable_prompt_embeds enable_mm_embeds mm_encoder_only enable_return_routed_experts",
-    values="pooler_config override_pooler_config io_processor_plugin diffusion_config aux_output_config engram_config",
-    runner=("auto", "generate"),
-    task=("generate", "auto"),
-    convert=("auto", "none"),
+    values="io_processor_plugin diffusion_config aux_output_config engram_config",
 )
 _refuse(
     "the sampler does not have this feature",
@@ -130,7 +127,7 @@ _ignore(
 )
 _ignore("an adapter's changes to the embeddings are always applied", switches="enable_lora_embedding_modules")
 _ignore(
-    "it concerns adapters for experts, encoders or classifiers, and no supported model has those",
+    "it concerns adapters for experts, encoders or classifiers, which are not applied",
     switches="enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora",
     values="max_expert_lora_rank max_lora_cls_labels",
 )

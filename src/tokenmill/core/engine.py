@@ -9,10 +9,12 @@ from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import has_ranks
+from tokenmill.config.pooler import Pooler
 from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.core.guidance.guides import Guides
 from tokenmill.core.started import Started, Step
 from tokenmill.plan import DraftCounts, Job, Limits, Plan, Update
+from tokenmill.scheduler.pooling import EncoderScheduler, PoolingScheduler
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
 from tokenmill.text.grammar.vocabulary import vocabulary_of
@@ -38,7 +40,8 @@ class Engine:
         args, started = config.args, starter(config.args)(config)
         self.runner, limits, self.device, self.dtype, self._close, supply, self.draft, self.check = started
         self.adapters = None if supply is None else AdapterStore(supply, args.max_cpu_loras or args.max_loras)
-        self.scheduler = _new_scheduler(limits)
+        self.pooler = config.model.pooler
+        self.scheduler = _new_scheduler(limits, self.pooler)
         self._vocabulary = partial(vocabulary_of, config, tokenizer)
         self._guides = Guides(self.scheduler, self._vocabulary)
         self.max_model_len = limits.max_model_len
@@ -92,7 +95,8 @@ class Engine:
         The runner keeps nothing that a plan relies on unchecked, so a new scheduler is all that it takes.
         """
         self._in_flight.clear()
-        self.scheduler = _new_scheduler(self.scheduler.limits, self.scheduler.load().drafts if keep_counts else None)
+        counts = self.scheduler.load().drafts if keep_counts else None
+        self.scheduler = _new_scheduler(self.scheduler.limits, self.pooler, counts)
         self._guides = Guides(self.scheduler, self._vocabulary)
 
     def close(self) -> None:
@@ -102,5 +106,7 @@ class Engine:
         self._close()
 
 
-def _new_scheduler(limits: Limits, counts: DraftCounts | None = None) -> Scheduler:
+def _new_scheduler(limits: Limits, pooler: Pooler | None, counts: DraftCounts | None = None) -> Scheduler:
+    if pooler is not None:
+        return PoolingScheduler(limits) if pooler.encoder is None else EncoderScheduler(limits)
     return Scheduler(limits) if limits.speculation is None else SpeculativeScheduler(limits, counts)

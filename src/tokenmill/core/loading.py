@@ -1,5 +1,7 @@
 """Builds the model from its checkpoint, with whatever adapters the arguments ask for."""
 
+from typing import NamedTuple
+
 from tokenmill.config.engine import EngineConfig
 from tokenmill.core.adapters.base import BaseWeights
 from tokenmill.core.adapters.reader import AdapterReader, dora_gains, staged
@@ -8,24 +10,33 @@ from tokenmill.errors import ValidationError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.adapters import AdapterBank
 from tokenmill.layers.decoder import Decoder
+from tokenmill.layers.pooling import PoolingHead
 from tokenmill.layers.rotary import Rotary
 from tokenmill.models.building import load_model
+from tokenmill.models.pooling_head import read_pooling_head
 from tokenmill.parallel import Peers
+from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, read_adapter
 from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint
 from tokenmill.weights.merging import MergedCheckpoint
 from tokenmill.weights.unwrapping import unwrapped
 
 
-def load(
-    config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers
-) -> tuple[Decoder, AdapterSupply | None]:
-    """The supply is None where no adapter will be applied at run time."""
+class Loaded(NamedTuple):
+    model: Decoder
+    adapters: AdapterSupply | None = None  # if any will be applied at run time
+    pooling_head: PoolingHead | None = None
+
+
+def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers) -> Loaded:
     args = config.args
     adapter = read_adapter(config.adapter) if config.adapter else None
     bank = AdapterBank(kernels, args.max_loras, args.max_lora_rank, lambda module: True) if args.enable_lora else None
     with open_checkpoint(config, kernels.device) as stored:
         base = unwrapped(stored, config.files.source, has_adapter=adapter is not None)
+        if config.model.pooler is not None:
+            head = read_pooling_head(config.model, base, config.files, _label_token_ids(config))
+            return Loaded(load_model(config.model, base, kernels, rotary, None, peers), pooling_head=head)
         if adapter is None:
             model = load_model(config.model, base, kernels, rotary, bank, peers)
         else:
@@ -34,10 +45,26 @@ def load(
             model = load_model(config.model, merged, kernels, rotary, bank, peers)
             merged.check_used()
             if merged.unmerged is not None:
-                return model, _supply_of_own(config, merged.unmerged, base, bank)
+                return Loaded(model, _supply_of_own(config, merged.unmerged, base, bank))
     if bank is None or not args.enable_lora:
-        return model, None
-    return model, AdapterSupply(bank.fill, AdapterReader(config, bank, adapter))
+        return Loaded(model)
+    return Loaded(model, AdapterSupply(bank.fill, AdapterReader(config, bank, adapter)))
+
+
+def _label_token_ids(config: EngineConfig) -> list[int]:
+    tokens = config.model.pooler.label_tokens if config.model.pooler else ()
+    if not tokens or config.tokenizer_folder is None:
+        return []
+    pipeline, token_ids = Tokenizer(config.tokenizer_folder).pipeline, []
+    for token in tokens:
+        if (token_id := pipeline.token_to_id(token)) is None or token_id >= config.model.vocab_size:
+            raise ValidationError(
+                f"classifier_from_token names {token!r}, which is not a token of this model; "
+                "spell it as the tokenizer's vocabulary does.",
+                parameter="hf_overrides",
+            )
+        token_ids.append(token_id)
+    return token_ids
 
 
 def _is_left_out(module: str, merged: MergedCheckpoint) -> bool:

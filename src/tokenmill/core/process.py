@@ -15,6 +15,7 @@ from tokenmill import link, processes
 from tokenmill.core.adapters.background import BackgroundLoads
 from tokenmill.core.engine import Engine
 from tokenmill.core.warm_up import warm_up
+from tokenmill.core.warm_up_pooling import warm_up_pooling
 from tokenmill.text.grammar.vocabulary import build_in_background
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -72,9 +73,11 @@ def start(front: Front) -> Engine:
         import_module("tokenmill.core.startup")  # and so torch, while the front is still finding the model
     config = settings.config()
     tokenizer = Tokenizer(config.tokenizer_folder) if config.tokenizer_folder else None
-    can_constrain = build_in_background(config, tokenizer)
+    can_constrain = config.model.pooler is None and build_in_background(config, tokenizer)
     engine = Engine(config, tokenizer)
-    if engine.device == "cuda":
+    if engine.device == "cuda" and engine.pooler is not None:
+        warm_up_pooling(engine)
+    elif engine.device == "cuda":
         warm_up(engine, with_adapters=config.args.enable_lora, with_masks=can_constrain)
     gc.freeze()  # a full collection of torch's objects would stall a step for 100 ms
     front.send(link.Ready(engine.scheduler.limits, engine.device, engine.dtype))

@@ -14,7 +14,7 @@ from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import Seat, seat_of
 from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core import loading, sizing
-from tokenmill.core.adapters.store import AdapterSupply
+from tokenmill.core.pooling import pooling_runner, suited_to_pooling
 from tokenmill.core.seating import num_sharing, take_seat
 from tokenmill.core.speculation import plan_speculation
 from tokenmill.core.started import Started
@@ -50,6 +50,8 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
         seat = seat_of(config.args, config.replica)
         site = Site(take_seat(config.args, seat), seat)
     device = site.device
+    if config.model.pooler is not None:
+        config = suited_to_pooling(config, device)
     dtype = choose_dtype(config.args.dtype, config.model, device)
     cache_dtype = choose_cache_dtype(config.args.kv_cache_dtype, dtype)
     wanted = sizing.wanted_limits(config, device)
@@ -78,16 +80,20 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
 def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, wanted: Limits, site: Site) -> Started:
     args, peers = config.args, site.peers
     budget = sizing.MemoryBudget(args, kernels.device, num_sharing(site.seat, site.device), peers.everyone)
-    model, adapters = _load_model(config, kernels, wanted, peers)
+    model, adapters, pooling_head = _load_model(config, kernels, wanted, peers)
     if adapters is not None:
         wanted = replace(wanted, num_adapter_slots=args.max_loras if args.enable_lora else 1)
     # Every rank holds a draft model whole: it is small, and collectives would cost its steps more than they save.
     draft_model = _load_model(config.draft, kernels, _for_draft_model(wanted), ALONE)[0] if config.draft else None
     specs = model.attention_specs + (draft_model.attention_specs if draft_model else [])
-    limits = sizing.fit_cache(config, wanted, specs, kernels, cache_dtype, budget)
-
-    runner = _new_runner(config, model, kernels, limits, cache_dtype, peers)
+    fit_cache = partial(sizing.fit_cache, config, wanted, specs, kernels, cache_dtype, budget)
     dtype = str(kernels.dtype).removeprefix("torch.")
+    if pooling_head is not None:
+        pooling = pooling_runner(config, model, pooling_head, kernels, wanted, fit_cache, cache_dtype, peers.shards)
+        return Started(*pooling, kernels.device.type, dtype, kernels.close)
+
+    limits = fit_cache()
+    runner = _new_runner(config, model, kernels, limits, cache_dtype, peers)
     started = Started(runner, limits, kernels.device.type, dtype, kernels.close, adapters)
     if config.draft is None or draft_model is None:
         return started
@@ -114,9 +120,7 @@ def _new_runner(
     return runner
 
 
-def _load_model(
-    config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers
-) -> tuple[Decoder, AdapterSupply | None]:
+def _load_model(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers) -> loading.Loaded:
     began, shape = time.perf_counter(), config.model
     rotary = None
     if shape.rotary is not None:

@@ -12,6 +12,9 @@ from tokenmill.models.loader import Weights
 from tokenmill.parallel import Peers
 from tokenmill.weights.checkpoint import Checkpoint
 
+# Modules after the layers. A model that pools reads those that its Pooler names, and has no use for the others.
+_HEADS = frozenset(("lm_head", "cls", "pooler", "score", "classifier"))
+
 
 def load_model(
     config: ModelConfig,
@@ -21,9 +24,12 @@ def load_model(
     bank: AdapterBank | None,
     peers: Peers,
 ) -> Decoder:
-    family = import_module(f"tokenmill.models.{config.family}")
+    family = import_module(f"tokenmill.models.{'bert' if config.pooler and config.pooler.encoder else config.family}")
     model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
-    if left_over := [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]:
+    left_over = [name for name in checkpoint.unread() if not name.endswith(family.UNUSED)]
+    if config.pooler is not None:
+        left_over = [name for name in left_over if _HEADS.isdisjoint(name.split("."))]
+    if left_over:
         raise ModelError(
             f"The checkpoint holds {len(left_over)} tensors that a {config.family} model with this config.json has no "
             f"place for, such as {left_over[0]!r}; check that the config and the weights belong together."

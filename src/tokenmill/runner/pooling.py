@@ -1,0 +1,31 @@
+"""The runner of a decoder that pools: the usual body, and no draws."""
+
+from typing import Any
+
+import torch
+
+from tokenmill.layers.pooling import PoolingHead
+from tokenmill.plan import Plan
+from tokenmill.runner.pooled import PooledStep, launch_pooling
+from tokenmill.runner.runner import Runner
+
+
+class PoolingRunner(Runner):
+    def __init__(self, *arguments: Any, head: PoolingHead, state_size: int) -> None:
+        super().__init__(*arguments)
+        self._head = head
+        max_tokens = self._recorder.padded(self.limits.max_num_batched_tokens)
+        self._states = self.picked.new_empty(max_tokens, state_size)
+        self._every_token = torch.arange(max_tokens, dtype=torch.int32, device=self._states.device)
+
+    def begin(self, plan: Plan) -> PooledStep:  # type: ignore[override]
+        tokens = self._recorder.padded(plan.num_tokens)
+
+        def body() -> None:
+            hidden = self._forward(self._inputs.batch(shape)[0])
+            self.kernels.take_rows(self.model.logits(hidden, None), self._every_token[:tokens], self._states[:tokens])
+
+        with self.kernels.active():
+            shape = self._inputs.send(plan, tokens, (), 1)
+            self._recorder.run(("body", shape), plan.num_tokens, body)
+            return launch_pooling(self._head, self._states[: plan.num_tokens], plan.chunks)
