@@ -1,6 +1,7 @@
 """What transformers makes of the same tokens."""
 
 import random
+import statistics
 
 import torch
 import transformers
@@ -59,8 +60,8 @@ def errors_against(model, outputs):
 def assert_errs_as_little(llm, exact, rounded, prompts, *, factor, max_tokens):
     """Against the float32 model `exact`, the engine's logprobs err at most `factor` times as much as `rounded`'s.
 
-    Rounding turns a near tie in a router either way, in transformers too. That gives a few tokens errors that outweigh
-    all others, so with experts the worst twentieth of each side is left out.
+    Rounding turns a near tie in a router either way, in transformers too. That token's error then outweighs all
+    others, and spreads through the rest of its sequence. So with experts, it goes by the median of medians.
     """
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
     ours, theirs = [], []
@@ -69,7 +70,9 @@ def assert_errs_as_little(llm, exact, rounded, prompts, *, factor, max_tokens):
         reported, expected = reported_and_expected(output, truth)
         ours.append((reported - expected).abs())
         theirs.append((reported_and_expected(output, own)[1] - expected).abs())
-    ours, theirs = (torch.cat(errors).sort().values for errors in (ours, theirs))
-    count = len(ours) * 19 // 20 if has_experts(exact) else len(ours)
-    assert ours.isfinite().all()
-    assert ours[:count].mean() <= factor * theirs[:count].mean()
+    assert torch.cat(ours).isfinite().all()
+    if has_experts(exact):
+        ratio = statistics.median(mine.median() / other.median() for mine, other in zip(ours, theirs, strict=True))
+    else:
+        ratio = torch.cat(ours).mean() / torch.cat(theirs).mean()
+    assert ratio <= factor

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoints import FAMILIES, tiny_checkpoint, tiny_model
+from tests.checkpoints import FAMILIES, MIXTURES, tiny_checkpoint, tiny_model
 from tests.config.folders import refused
 from tests.core.oracle import (
     IS_VERSION_4,
@@ -160,7 +160,9 @@ def check_16_bits(llm, folder, dtype, device, prompts):
 def test_16_bits_err_little_more_than_transformers(make_llm, device, tmp_path, family, dtype):
     folder = tiny_checkpoint(family, tmp_path)
     llm = make_llm(folder, dtype=dtype, max_num_batched_tokens=37)
-    check_16_bits(llm, folder, dtype, device, random_prompts([5, 60, 100]))
+    check_16_bits(
+        llm, folder, dtype, device, random_prompts([5, 60, 100, 30, 45] if family in MIXTURES else [5, 60, 100])
+    )
 
 
 def test_16_bits_on_real_weights(smollm2):

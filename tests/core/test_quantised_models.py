@@ -15,6 +15,7 @@ from tests.config.folders import refused
 from tests.core.oracle import (
     all_tokens,
     assert_errs_as_little,
+    has_experts,
     load_oracle,
     random_prompts,
 )
@@ -50,9 +51,8 @@ def check_accuracy(llm, device, exact, matrices, with_fp8_inputs=()):
     if device == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
         for module in {*with_fp8_inputs, *(name for name in matrices if getattr(matrices[name], "fp8_inputs", False))}:
             rounded.get_submodule(module).register_forward_pre_hook(round_to_fp8)
-    assert_errs_as_little(
-        llm, exact, rounded, random_prompts([5, 60], exact.config.get_text_config().vocab_size), factor=2, max_tokens=12
-    )
+    prompts = random_prompts([5, 60, 30] if has_experts(exact) else [5, 60], exact.config.get_text_config().vocab_size)
+    assert_errs_as_little(llm, exact, rounded, prompts, factor=2, max_tokens=12)
 
 
 def plain_parts_of(folder):

@@ -56,7 +56,7 @@ def assert_same(outputs, expected, tolerance=1e-3):
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}, 2, 2),
         ("gpt2", {}, 3, 2),
         ("phi3", {}, 2, 1),
-        ("gemma3", {}, 2, 2),
+        ("gemma3", {}, 2, 1),
         ("qwen3_moe", {"mlp_only_layers": [0]}, 2, 2),
         ("gpt_oss", {}, 2, 2),
     ],
