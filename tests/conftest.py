@@ -14,7 +14,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             pytest.skip("needs a CUDA device")
 
 
-def _downloaded(name: str) -> str:
+def downloaded(name: str) -> str:
     """The model's name once its files are in the cache. Skips the test if the Hub will not give them."""
     from tokenmill.config.engine import resolve
     from tokenmill.config.hub import HubError
@@ -31,12 +31,12 @@ def _downloaded(name: str) -> str:
 
 @pytest.fixture(scope="session")
 def smollm2() -> str:
-    return _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def gpt2() -> str:
-    return _downloaded("openai-community/gpt2")
+    return downloaded("openai-community/gpt2")
 
 
 @pytest.fixture
