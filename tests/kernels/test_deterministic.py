@@ -17,6 +17,7 @@ from tests.kernels.comparing import (
     normal,
     skip_in_interpreter,
 )
+from tests.kernels.experts import batch_of, random_experts
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.operands import Adapters, AttentionSpec
 
@@ -73,6 +74,17 @@ def test_matmuls(kernels, outputs, inputs, code):
     assert_same(kernels, whole, in_pieces(product, cuts))
     expected = product(slice(-300, None), REFERENCE, REFERENCE.pack(weight, bias, gated=gated))
     assert_rows_close(kernels, whole[-300:], expected, at_least=0.05 * (code == "fp8"))
+
+
+@pytest.mark.parametrize("codes", [None, "mxfp4"])
+def test_experts(kernels, codes):
+    skip_in_interpreter(kernels)
+    experts, x = random_experts(kernels, 16, 4, 320, 96, codes=codes).packed(kernels), normal(kernels, CUTS[-1], 320)
+
+    def mixed(rows):
+        return kernels.mix_experts(moved(kernels, x[rows]), experts, batch_of(len(x[rows]), kernels.device))
+
+    assert_same(kernels, mixed(slice(None)), in_pieces(mixed, CUTS))
 
 
 def test_adapters(kernels):

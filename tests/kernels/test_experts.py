@@ -80,6 +80,18 @@ def test_experts_of_real_sizes(kernels, name):
     check_mixture(kernels, LARGE_CASES[name], (1, 5, 17, 300))
 
 
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_experts_that_multiply_in_fp8(kernels, group_size):
+    if not (hasattr(kernels, "card") and kernels.card.multiplies_fp8(kernels.dtype)):
+        pytest.skip("these kernels never round activations to FP8")
+    codes = {"code": "fp8", "group_size": group_size, "fp8_inputs": True}
+    mixture = random_experts(kernels, 8, 2, 256, 144, codes=codes)
+    for tokens in (20, 600):
+        x = mixture.clear_tokens(kernels, tokens)
+        actual = kernels.mix_experts(moved(kernels, x), mixture.packed(kernels), batch_of(tokens, kernels.device))
+        assert_rows_close(kernels, actual, mixture.expected(x), at_least=0.12)  # two roundings to 3 bits of mantissa
+
+
 @pytest.mark.parametrize("renormalised", [True, False])
 def test_equal_scores_go_to_the_first_and_idle_experts_add_nothing(kernels, renormalised):
     """Every token takes experts 6, 1 and 4, and the others are NaN."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tokenmill.config.engine import resolve
+from tokenmill.config.model import ExpertsConfig
 from tokenmill.config.options import EngineArgs
 from tokenmill.kernels.operands import CacheKind
 
@@ -21,7 +22,7 @@ def test_it_passes_right_kernels_and_names_a_wrong_one(kernels, monkeypatch):
     from tokenmill.kernels.triton.trial import first_wrong_operation
 
     model = resolve(EngineArgs(str(MODELS / "llama3-8b-int4"), skip_tokenizer_init=True)).model
-    model = replace(model, quantise_to="int8")
+    model = replace(model, quantise_to="int8", experts=ExpertsConfig(8, 2, 64, (0,)), windows=(128,))
     assert first_wrong_operation(kernels, model, CacheKind(64, torch.float8_e4m3fn)) is None
     monkeypatch.setattr(matmul, "multiply", lambda *arguments: arguments[-1].zero_())
     assert first_wrong_operation(kernels, model, CacheKind(64, kernels.dtype)) == "int4 weights"

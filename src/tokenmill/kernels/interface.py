@@ -68,9 +68,9 @@ class Kernels(ABC):
         A quantised one keeps its codes, at their own number of bits.
         """
 
+    @abstractmethod
     def pack_stack(self, weight: Tensor | Quantised, bias: Tensor | None, count: int, *, gated: bool = False) -> Matrix:
         """As `pack`, for the rows of `count` experts' matrices, one after another. Only `mix_experts` takes it."""
-        raise NotImplementedError
 
     @abstractmethod
     def allocate_adapters(
@@ -107,9 +107,9 @@ class Kernels(ABC):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Adds y to x in place, and returns x."""
 
+    @abstractmethod
     def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
         """Multiplies activations or logits in place, then caps them as AttentionSpec says, and returns x."""
-        raise NotImplementedError
 
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
@@ -142,6 +142,7 @@ class Kernels(ABC):
     ) -> Tensor:
         """As `linear`, in float32."""
 
+    @abstractmethod
     def mix_experts(
         self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -149,7 +150,6 @@ class Kernels(ABC):
 
         A token takes the experts with the highest scores, and among equals the first. `residual` may be `x`.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:

@@ -1,6 +1,7 @@
 """Holds the Triton kernels against the reference at a model's own sizes, for cards that Triton has dropped."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.quantisation_scheme import Scheme, on_load_scheme
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, CacheKind, Draws, Factors, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, CacheKind, Draws, Experts, Factors, Norm
 from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.routing import RoutingLayout
@@ -61,12 +62,27 @@ def _results(kernels: Kernels, model: ModelConfig, kind: CacheKind) -> Iterator[
         for tokens in (3, 200):  # on the codes, and unpacked
             yield f"{scheme.code} weights", kernels.linear(normal(tokens, size), matrix, activation=model.activation)
 
+    yield "the norm after a block", kernels.add_normalized(x.clone(), x, Norm(normal(size), 1e-5))
+    yield "the soft cap", kernels.scale(x.clone(), 2.0, soft_cap=3.0)
+    if model.experts:
+        for scheme in None, *_schemes(model):
+            up = _random_matrix(scheme, size, generator) if scheme else normal(64, size) * size**-0.5
+            stacks = kernels.pack_stack(up, None, 2, gated=True), kernels.pack_stack(normal(2 * size, 16), None, 2)
+            experts = Experts(
+                kernels.pack(normal(2, size) * size**-0.5), *stacks, model.activation, 2, renormalised=True
+            )
+            yield "experts", kernels.mix_experts(x, experts, tokens_at(range(len(x)), decoding=False))
+
     rotary = normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos() if model.rotary else None
     spec = AttentionSpec(model.num_heads, model.num_kv_heads, model.head_size, model.head_size**-0.5, rotary)
-    cache = kernels.allocate_cache(spec, CONTEXT // kind.block_size + 1, *kind)
     qkv = normal(CONTEXT + 1, (model.num_heads + 2 * model.num_kv_heads) * model.head_size)
-    yield "prefill", kernels.attend(qkv[:CONTEXT], spec, cache, tokens_at(range(CONTEXT), decoding=False))
-    yield "decode", kernels.attend(qkv[CONTEXT:], spec, cache, tokens_at(range(CONTEXT, CONTEXT + 1), decoding=True))
+    prompt, last = tokens_at(range(CONTEXT), decoding=False), tokens_at(range(CONTEXT, CONTEXT + 1), decoding=True)
+    sinks = normal(model.num_heads, dtype=torch.float32)
+    windowed = [replace(spec, window=CONTEXT // 2, soft_cap=model.score_cap, sinks=sinks)] if any(model.windows) else []
+    for each in spec, *windowed:
+        cache = kernels.allocate_cache(each, CONTEXT // kind.block_size + 1, *kind)
+        yield "prefill", kernels.attend(qkv[:CONTEXT], each, cache, prompt)
+        yield "decode", kernels.attend(qkv[CONTEXT:], each, cache, last)
 
     settings = [[0, 0.8, 1, 1], [1, 0.9, 1, 0.8], [0, 0, 0.1, 0]]  # temperature, top_p and min_p of four rows
     temperature, top_p, min_p = torch.tensor(settings, dtype=torch.float32, device=kernels.device)
