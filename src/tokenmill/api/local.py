@@ -1,7 +1,9 @@
 """An engine in this process, and the loop that runs requests on it."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
@@ -49,7 +51,8 @@ class LocalEngine:
 
     def pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
         """Runs pooling jobs, taking batches as they are needed. `report` hears of those that each step finishes."""
-        self._leaving_no_jobs(partial(self._pool, batches, report))
+        with _collector_paused() if self._engine.device == "cuda" else nullcontext():
+            self._leaving_no_jobs(partial(self._pool, batches, report))
 
     def load_adapters(self, lora_requests: Sequence[object]) -> list[LoadedAdapter | None]:
         return self._catalogue.load_each(lora_requests, self._load_adapter)
@@ -127,3 +130,15 @@ class LocalEngine:
         if self._may_hold_jobs:
             self._engine.reset()
             self._may_hold_jobs = False
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A card outruns its host, which would spend half its time searching the results for cycles. They have none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
