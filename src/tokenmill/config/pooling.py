@@ -129,7 +129,7 @@ def _classifier(model: ModelConfig, config: Entries, files: ModelFiles) -> Poole
     else:
         pooler = replace(pooler, padding_id=config.get("pad_token_id", kinds.integer(-1)))
     if _architecture(config).endswith("ForTokenClassification"):
-        name = "classifier" if pooler.encoder or model.family in ("gpt2", "phi") else "score"
+        name = "classifier" if pooler.encoder else "score"
         dense = (Dense(name, size, width, config.switch("token_classification_bias", True)),)
         return replace(pooler, tasks=("token_classify",), dense=dense)
     return sentence_transformers.with_cross_encoder_settings(pooler, files, config)

@@ -25,7 +25,8 @@ def read_pooling_head(
     def read(dense: Dense, part: str, *shape: int) -> Tensor:
         name = f"{dense.module}.{part}"
         if dense.file is None:
-            stored = checkpoint.read(_full_name(checkpoint, name), shape)
+            other_name = name.replace("score.", "classifier.")  # in some decoders that classify tokens
+            stored = checkpoint.read(_full_name(checkpoint, name, other_name), shape)
         else:
             stored = _read_file(files, dense.file, name, shape)
         return stored.to(checkpoint.device, torch.float32, copy=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.checkpoints import FAMILIES
 from tests.core.pooling.models import TEXTS, assert_close, logits, prompts, saved, states, unit, write_modules
 from tokenmill import PoolingParams
 from tokenmill.config import PoolerConfig
@@ -55,7 +56,9 @@ def test_qwen3_embedding_is_known_by_its_modules(make_llm, tmp_path):
     assert make_llm(tmp_path, runner="generate").generate([[5]])[0].outputs[0].token_ids
 
 
-@pytest.mark.parametrize(("family", "kind"), [("llama", "Sequence"), ("qwen2", "Token"), ("gpt2", "Token")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [*((family, "Sequence") for family in FAMILIES), ("phi", "Token"), ("gpt2", "Token")]
+)
 def test_classes_match(make_llm, tmp_path, family, kind):
     model = saved(tmp_path, family, f"For{kind}Classification", num_labels=3)
     given = [*PROMPTS, [7, 1, 8, 1, 1]]  # a sequence's class is read before the padding at its end
