@@ -91,7 +91,7 @@ def compile_experts(kernels):
     for code in None, ("fp4", 32), ("fp8", 128):
         up, down = stack(512, 256, code, gated=True), stack(256, 256, code)
         experts = Experts(kernels.pack(torch.zeros(8, 256)), up, down, "clamped_swiglu", 2, renormalised=True)
-        for tokens in (200, 600):
+        for tokens in (70, 150, 600):
             batch = make_batch([range(tokens)], [[0] * 10], 64, "cpu")
             kernels.mix_experts(torch.zeros(tokens, 256, dtype=kernels.dtype), experts, batch)
 

@@ -23,8 +23,8 @@ class CudaKernels(TritonKernels):
     def mix_experts(
         self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        card = self.card
-        if not all(matmul.suits(card, x, stack, experts.count) for stack in (experts.up, experts.down)):
+        card, are_plain = self.card, experts.up.encoding is None or self._multiplies_in_fp8(experts.up)
+        if not matmul.suits_experts(card, x, experts, are_plain=are_plain):
             return super().mix_experts(x, experts, batch, norm=norm, residual=residual)
         x, norm = self._with_foldable_norm(x, norm)
         choice = choose(card, self.logits(x, experts.router, norm=norm), experts, batch.slots)

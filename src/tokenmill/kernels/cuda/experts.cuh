@@ -16,20 +16,24 @@ struct Share {
   __device__ int x_row(int token) const { return GATED ? token : y_row(token); }  // the gated matrix is the first
 };
 
+// One warp looks: thousands of blocks read the same few bytes, and L2 serves them one request at a time.
 __device__ inline Share find_share(const int* chosen, int tokens) {
-  Share share;
 #if EXPERTS
-  const int token = threadIdx.x % 32;
-  const bool by_pair = gridDim.y < EXPERTS;
-  share.expert = by_pair ? __ldcg(chosen + blockIdx.y) : blockIdx.y;
-  int place = -1;
-#pragma unroll
-  for (int i = 0; i < CHOSEN; i++)
-    if (__ldcg(chosen + min(token, tokens - 1) * CHOSEN + i) == share.expert && token < tokens) place = i;
-  share.takers = __ballot_sync(~0u, place >= 0);
-  const u64 own = place < 0 ? 0 : (u64)place << 4 * token;
-  share.places = __reduce_or_sync(~0u, (u32)own) | (u64)__reduce_or_sync(~0u, (u32)(own >> 32)) << 32;
-  if (share.expert < 0 || (by_pair && __ffs(share.takers) - 1 != blockIdx.y / CHOSEN)) share.takers = 0;
+  __shared__ uint4 found;
+  if (threadIdx.x < 32) {
+    const bool by_pair = gridDim.y < EXPERTS;
+    const int expert = by_pair ? __ldcg(chosen + blockIdx.y) : blockIdx.y;
+    u32 takers = 0;
+    u64 places = 0;
+    for (int pair = threadIdx.x; pair < tokens * CHOSEN; pair += 32)
+      if (__ldcg(chosen + pair) == expert) takers |= 1 << pair / CHOSEN, places |= (u64)(pair % CHOSEN) << pair / CHOSEN * 4;
+    takers = __reduce_or_sync(~0u, takers);
+    if (expert < 0 || (by_pair && __ffs(takers) - 1 != blockIdx.y / CHOSEN)) takers = 0;
+    found = {(u32)expert, takers, __reduce_or_sync(~0u, (u32)places), __reduce_or_sync(~0u, (u32)(places >> 32))};
+  }
+  __syncthreads();
+  return {(int)found.x, found.y, (u64)found.w << 32 | found.z};
+#else
+  return {};
 #endif
-  return share;
 }

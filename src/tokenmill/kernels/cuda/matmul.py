@@ -16,6 +16,8 @@ from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending
 
 MAX_TOKENS = 16
+MAX_TOKENS_ON_PLAIN_EXPERTS = 2  # with more, Triton's grouped matmul is faster, unless it has to decode the weights
+SHARE_BYTES = 16  # of shared memory, in experts.cuh
 ARGUMENT_TYPES = (*[ctypes.c_void_p] * 9, ctypes.c_int, ctypes.c_float)
 
 
@@ -43,11 +45,13 @@ def choose_tiling(card: Card, version: Version) -> Tiling:
     steps, tiles_each = -(-version.inputs // STEP), version.outputs / 16 / card.multiprocessors
     room = card.shared_bytes // 2  # two blocks to a multiprocessor
     tiles_each *= version.chosen or 1
-    if version.codes.bits == 16:
+    if version.experts and version.codes.bits == 16:
+        tiles, warps, depth = 2, min(-(-steps // 2), 4), 2 if steps <= 16 else 3
+    elif version.codes.bits == 16:
         is_large = version.outputs * version.inputs >= 50_000_000
         tiles, warps, depth = 1, 8 if is_large or steps <= 24 else 4, 3
     elif tiles_each <= 2:  # one block to a multiprocessor, with as many warps as it can have
-        tiles, warps, depth, room = math.ceil(tiles_each), 16, 2, card.shared_bytes
+        tiles, warps, depth, room = math.ceil(tiles_each), 16, 2, card.shared_bytes - SHARE_BYTES
     elif tiles_each >= 8 and version.codes.bits == 4 and steps >= 4:  # more tiles share the work on x
         tiles, warps, depth = 2 * version.octets, 4, 2
     else:
@@ -93,6 +97,11 @@ def suits(card: Card, x: Tensor, matrix: Matrix, num_experts: int = 1) -> bool:
     has_scales = matrix.encoding is not None and matrix.encoding.scales is not None
     fits = matrix.inputs % 8 == 0 and not (has_scales and matrix.outputs // num_experts % (8 + 8 * matrix.gated))
     return fits and len(x) <= MAX_TOKENS and not card.deterministic
+
+
+def suits_experts(card: Card, x: Tensor, experts: Experts, *, are_plain: bool) -> bool:
+    is_few = len(x) <= MAX_TOKENS_ON_PLAIN_EXPERTS or not are_plain
+    return is_few and all(suits(card, x, stack, experts.count) for stack in (experts.up, experts.down))
 
 
 def version_for(x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending) -> Version:

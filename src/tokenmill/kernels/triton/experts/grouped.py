@@ -39,12 +39,16 @@ def choose_tiling(card: Card, dtype: torch.dtype, stack: Matrix, pairs_each: flo
     """`pairs_each` is an expert's mean. Tiles are wider than that, so that most experts' weights are read once."""
     if not card.multiplies_on_tensor_cores(dtype):
         return Tiling(32, 16, 32, 4, 1)
-    pairs = 16 if pairs_each <= 6 else 32 if pairs_each <= 20 else 64 if pairs_each <= 80 else 128
+    pairs = 16 if pairs_each <= 6 else 32 if pairs_each <= 20 else 64 if pairs_each <= 44 else 128
+    if not card.has_room:
+        return Tiling(128 if pairs == 128 and stack.encoding is None else 64, min(pairs, 64), 64, 4, 3)
     if stack.encoding is not None:
-        return Tiling(64, pairs if card.has_room else min(pairs, 64), 64, 4, 3)
-    if pairs < 128:
-        return Tiling(64, pairs, 128 if card.has_room else 64, 4, 3)
-    return Tiling(128, 128 if card.has_room else 64, 64, 4, 3)
+        return Tiling(64, pairs, 64, 4, 3) if pairs < 128 else Tiling(128, 128, 64, 8 if dtype.itemsize == 1 else 4, 3)
+    if pairs <= 32:
+        return Tiling(64, pairs, 128, 4, 3)
+    if pairs_each > 100 and card.capability == 90:
+        return Tiling(256, 128, 64, 8, 4)
+    return Tiling(128, pairs, 64, 4, 4 if pairs == 64 else 3)
 
 
 @triton.jit(do_not_specialize=["tokens"])
