@@ -23,6 +23,7 @@ VLLM_PATHS = {
     "tokenmill.logprobs": "Logprob PromptLogprobs SampleLogprobs",
     "tokenmill.lora.request": "LoRARequest",
     "tokenmill.outputs": "CompletionOutput RequestOutput EmbeddingRequestOutput PoolingRequestOutput",
+    "tokenmill.pooling_params": "PoolingParams",
     "tokenmill.sampling_params": "RequestOutputKind SamplingParams",
     "tokenmill.utils": "random_uuid",
     "tokenmill.v1.engine.async_llm": "AsyncLLM",

@@ -21,7 +21,7 @@ from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
-from tokenmill.text.chat import ChatOptions, as_templates, read_template, render_chat
+from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template, render_chat
 from tokenmill.text.public_tokenizer import public_tokenizer
 
 _UNSUPPORTED_METHODS = ("beam_search", "sleep", "wake_up")
@@ -105,7 +105,8 @@ class LLM(PoolingMethods):
         # Scripts give a model a template by assigning `llm.get_tokenizer().chat_template`.
         assigned = getattr(self._public_tokenizer, "chat_template", None)
         templates = self._local.chat_templates
-        if assigned and self._local.config.args.chat_template is None:
+        is_theirs = assigned and as_templates(assigned) != model_templates(tokenizer)
+        if is_theirs and self._local.config.args.chat_template is None:
             templates = as_templates(assigned)
 
         conversations = _split_conversations(messages)

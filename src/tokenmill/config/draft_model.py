@@ -51,7 +51,7 @@ def _vocabularies_differ(draft: "EngineConfig", target_folder: Path) -> bool:
     """Added tokens do not count: a family's models often differ in a few."""
     ours = draft.files.fetch(vocabulary_files(draft.files)[:1])
     theirs = [path for name in ("tokenizer.json", "vocab.json") if (path := target_folder / name).is_file()]
-    if not ours or not theirs or filecmp.cmp(ours[0], theirs[0], shallow=False):
+    if not ours or ours[0].suffix != ".json" or not theirs or filecmp.cmp(ours[0], theirs[0], shallow=False):
         return False
     return bool(_vocabulary(ours[0]) != _vocabulary(theirs[0]))
 

@@ -8,7 +8,10 @@ from pathlib import Path
 from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles
 from tokenmill.errors import ModelError
 
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+_VOCABULARIES = (
+    *(("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",)),
+    *(("tokenizer.model",), ("sentencepiece.bpe.model",), ("spiece.model",)),  # which transformers converts
+)
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MODEL_CONFIG = "config.json"  # its model_type picks the tokenizer's class when nothing else does

@@ -65,8 +65,8 @@ def _results(kernels: Kernels, model: ModelConfig, kind: CacheKind) -> Iterator[
     yield "the norm after a block", kernels.add_normalized(x.clone(), x, Norm(normal(size), 1e-5))
     yield "the soft cap", kernels.scale(x.clone(), 2.0, soft_cap=3.0)
     if model.experts:
-        for scheme in None, *_schemes(model):
-            up = _random_matrix(scheme, size, generator) if scheme else normal(64, size) * size**-0.5
+        plain = normal(64, size) * size**-0.5
+        for up in plain, *(_random_matrix(scheme, size, generator) for scheme in _schemes(model)):
             stacks = kernels.pack_stack(up, None, 2, gated=True), kernels.pack_stack(normal(2 * size, 16), None, 2)
             experts = Experts(
                 kernels.pack(normal(2, size) * size**-0.5), *stacks, model.activation, 2, renormalised=True
