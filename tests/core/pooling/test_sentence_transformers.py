@@ -1,6 +1,7 @@
 """From strings, against sentence-transformers: on random models that need no network, and on real ones."""
 
 import pytest
+import tokenizers
 import torch
 
 from tests.conftest import downloaded
@@ -46,11 +47,15 @@ def test_dense_layers_and_prompts_as_it_saves_them(from_text, tmp_path):
 
 def test_pairs_are_typed_cut_and_activated_alike(from_text, cross_encoder, tmp_path):
     folder, _ = cross_encoder
-    queries, documents = zip(*[(first, second) for first in TEXTS for second in TEXTS if second], strict=True)
+    pairs = [(first, second) for first in TEXTS for second in TEXTS if second]
+    if tokenizers.__version__ in ("0.23.0", "0.23.1", "0.23.2"):
+        # Where each text alone is too long, 0.23.2 may give the odd token to the shorter. 0.22 and 0.23.3 never do.
+        pairs = [pair for pair in pairs if set(pair) != set(TEXTS[2:4])]
+    queries, documents = zip(*pairs, strict=True)
     llm = from_text(folder)
     for length in (20, 21, 128):
         model = st.CrossEncoder(str(folder), device="cpu", max_length=length)
-        expected = model.predict(list(zip(queries, documents, strict=True)))
+        expected = model.predict(pairs)
         assert_close(llm.score(queries, documents, truncate_prompt_tokens=length), expected)
     model = st.CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Tanh())
     model.save(str(tmp_path))
