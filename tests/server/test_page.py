@@ -103,6 +103,14 @@ def test_a_conversation_carries_its_settings_and_history(page, server):
     assert all(address.startswith(server.url) for address in addresses)
 
 
+def test_it_says_that_a_pooling_model_does_not_chat(page, server):
+    pooling = {"object": "list", "data": [{"id": "vectors", "max_model_len": 256, "pooling_tasks": ["embed"]}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=pooling))
+    page.goto(server.url)
+    expect(page.locator("#welcome")).to_contain_text("This model does not chat")
+    expect(page.locator("#message")).to_be_disabled()
+
+
 def test_markup_stays_text_and_fits_a_phone(page, server):
     page.set_viewport_size({"width": 320, "height": 560})
     page.goto(server.url)

@@ -26,7 +26,8 @@ _huge_work = ThreadPoolExecutor(1, "tokenmill-huge")
 # A short constraint can take a second to compile, without the interpreter. Ordinary requests never queue behind one.
 _grammar_work = ThreadPoolExecutor(16, "tokenmill-grammar")
 _MAY_CONSTRAIN = re.compile(rb'"(?:\w*format|structur\w+|guided_\w+|tools)"\s*:')
-_MAY_RECALL = re.compile(rb'"previous_response_id"|"item_reference"')  # a short body that stands for a long one
+# A short body may stand for a long one: it recalls a conversation, or has a query that is read with each document.
+_MAY_GROW = re.compile(rb'"(?:previous_response_id|item_reference|query|queries|text_1|data_1)"')
 
 encode = msgspec.json.Encoder().encode
 
@@ -57,7 +58,7 @@ async def handle_body(request: Request, schema: type[_Schema], handle: Callable[
 
     if len(body) <= _HUGE_BYTES and _MAY_CONSTRAIN.search(body):
         return await asyncio.get_running_loop().run_in_executor(_grammar_work, work)
-    return await compute(len(body) + (_QUICK_BYTES if _MAY_RECALL.search(body, 0, _QUICK_BYTES) else 0), work)
+    return await compute(len(body) + (_QUICK_BYTES if _MAY_GROW.search(body, 0, _QUICK_BYTES) else 0), work)
 
 
 async def _read(request: Request) -> bytearray:
@@ -90,6 +91,10 @@ def _parse(body: bytearray, schema: type[_Schema]) -> _Schema:
         ) from None
     if body.count(b"{") + body.count(b"[") > MAX_NESTING and _nests_too_deep(value):
         raise too_deep
+    return as_schema(value, schema)
+
+
+def as_schema(value: object, schema: type[_Schema]) -> _Schema:
     try:
         return msgspec.convert(value, schema, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

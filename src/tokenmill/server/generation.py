@@ -1,6 +1,5 @@
-"""Runs a checked request and sends its reply, whole or as server-sent events. It ends the work if the client leaves."""
+"""Runs a checked request and sends its reply, whole or as server-sent events."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.server.bodies import compute, encode
 from tokenmill.server.errors import ApiError, ErrorInfo, ErrorResponse, describe
 from tokenmill.server.service import Service
+from tokenmill.server.submission import check_sound, finish, submitted
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second stops nginx from buffering
 _FRAME = b"data: %b\n\n"
@@ -75,29 +75,15 @@ class GenerationResponse(Response):
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, generation = self._service, self._generation
-        stream = service.submit(generation.requests, incremental=generation.streamed)
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive, stream))
-        service.num_generating += 1
-        try:
+        generation = self._generation
+        with submitted(self._service, generation.requests, receive, incremental=generation.streamed) as stream:
             if generation.streamed:
                 await self._send_events(stream, send)
             else:
                 await Response(await self._whole(stream), media_type=self.media_type)(scope, receive, send)
-        finally:
-            service.num_generating -= 1
-            watcher.cancel()
-            service.engine.abort(stream)
-
-    async def _abort_on_disconnect(self, receive: Receive, stream: Stream) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._service.engine.abort(stream)
 
     async def _whole(self, stream: Stream) -> bytes:
-        async for replies in stream:
-            for reply in replies:
-                _check_sound(reply)
+        await finish(stream)
         size = _BYTES_PER_SCORE * sum(map(_count_scores, stream.replies))
         size += sum(map(_count_generated, stream.replies))  # which may have to be parsed
         return await compute(
@@ -116,7 +102,7 @@ class GenerationResponse(Response):
                     if reply.request.params.prompt_logprobs is not None and _count_beginning(reply):
                         await compute(_BYTES_PER_SCORE * _count_prompt_scores(reply, 1), reply.prepare_prompt_logprobs)
                         size += _BYTES_PER_SCORE * _count_prompt_scores(reply, _count_beginning(reply))
-                    _check_sound(reply)
+                    check_sound(reply)
                     deltas.append((index_of[reply], reply.take(delta=True)))
                 frames = await compute(size, partial(_frames, writer, deltas)) if size else _frames(writer, deltas)
                 await send({"type": "http.response.body", "body": frames, "more_body": True})
@@ -128,16 +114,6 @@ class GenerationResponse(Response):
 
 def _frames(writer: Writer, deltas: list[tuple[int, RequestOutput]]) -> bytes:
     return b"".join([writer.frame(event) for index, delta in deltas for event in writer.events(index, delta)])
-
-
-def _check_sound(reply: Reply) -> None:
-    if reply.failed:
-        raise ApiError(
-            500,
-            reply.error
-            or "The logits held NaN, or every token was banned. "
-            "Loosen bad_words, allowed_token_ids or the constraint, or serve with --dtype bfloat16 or float32.",
-        )
 
 
 def _count_generated(reply: Reply) -> int:

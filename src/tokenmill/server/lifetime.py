@@ -20,6 +20,7 @@ from tokenmill.api.observer import Observer
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.config.environment import seconds_setting
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.pooler import Pooler
 from tokenmill.config.server_options import ServerArgs
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.logs import logger
@@ -50,11 +51,20 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             with listener.explaining(args):  # another server may have been waiting for the same port
                 claimed.listen(listener.BACKLOG)
             logger.info("Serving %s at %s.", server.service.model_names[0], listener.address_of(claimed, args))
+            if (pooler := engine.config.model.pooler) is not None:
+                logger.info("It generates no text. To try it, POST to %s", _example_for(pooler))
             gc.freeze()  # full collections then walk only what requests have made
             gc.set_threshold(COLLECT_AFTER_OBJECTS)
             uvloop.run(server.run_on(claimed))
             if server.engine_death is not None:
                 raise server.engine_death
+
+
+def _example_for(pooler: Pooler) -> str:
+    if pooler.tasks[0] == "classify" and pooler.width == 1:
+        return '/v1/rerank: {"query": "Where is Paris?", "documents": ["In France.", "Cats sleep."]}'
+    path = {"embed": "/v1/embeddings", "classify": "/classify"}.get(pooler.tasks[0], "/pooling")
+    return f'{path}: {{"input": "A first text"}}'
 
 
 def _leave_during_start(number: int, frame: FrameType | None) -> NoReturn:

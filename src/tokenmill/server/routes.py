@@ -15,10 +15,12 @@ from tokenmill.server import page
 from tokenmill.server.bodies import handle_body, json_response
 from tokenmill.server.errors import ErrorBody, ErrorResponse
 from tokenmill.server.generation import Generation, GenerationResponse
-from tokenmill.server.protocol import adapters, chat, completions, models, tokenize
+from tokenmill.server.pooling import PoolingCall, PoolingResponse
+from tokenmill.server.protocol import adapters, chat, completions, invocations, models, tokenize
 from tokenmill.server.protocol.messages import handlers as messages
 from tokenmill.server.protocol.messages.reply import MessageReply, MessagesError, StreamEvent, TokenCount
 from tokenmill.server.protocol.messages.request import CountTokensRequest, MessagesRequest
+from tokenmill.server.protocol.pooling import inputs, scores
 from tokenmill.server.protocol.responses import create, stored
 from tokenmill.server.protocol.responses.request import ResponsesRequest
 from tokenmill.server.protocol.responses.shapes import DeletedResponse, ResponseEvent, ResponseObject
@@ -53,12 +55,11 @@ class Success(Struct):
     success: bool
 
 
-def _generating(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], Generation]) -> Handler:
+def _running(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], Generation | PoolingCall]) -> Handler:
     async def handler(service: Service, request: Request) -> Response:
         service.check_room()
-        return GenerationResponse(
-            service, await handle_body(request, schema, partial(prepare, service, request.headers))
-        )
+        work = await handle_body(request, schema, partial(prepare, service, request.headers))
+        return GenerationResponse(service, work) if isinstance(work, Generation) else PoolingResponse(service, work)
 
     return handler
 
@@ -99,22 +100,38 @@ def error_shape_at(routes: list[Route], path: str) -> type[ErrorBody]:
     return next((route.error for route in routes if f"{path}/".startswith(f"{route.path}/")), ErrorResponse)
 
 
+def _pooling_routes() -> list[Route]:
+    texts, pairs, ranking = inputs.InputRequest, scores.ScoreRequest, scores.RerankRequest
+    table: list[tuple[str, str, Any, Any, Any]] = [
+        ("/v1/embeddings", "A vector for each input", inputs.embed, texts, inputs.Embeddings),
+        ("/classify", "The classes of each input", inputs.classify, texts, inputs.Classifications),
+        ("/pooling", "The result of any of the model's tasks", inputs.pool, texts, inputs.PooledList),
+        ("/score /v1/score", "Score queries against documents", scores.score, pairs, scores.Scores),
+        ("/rerank /v1/rerank /v2/rerank", "Order documents by score", scores.rerank, ranking, scores.Ranking),
+    ]
+    return [
+        Route("POST", path, summary, _running(body, prepare), body, reply)
+        for paths, summary, prepare, body, reply in table
+        for path in paths.split()
+    ]
+
+
 def all_routes() -> list[Route]:
     completion, chat_request = completions.CompletionRequest, chat.ChatRequest
     tokens, text = tokenize.TokenizeRequest, tokenize.DetokenizeRequest
     routes = [
         Route(
-            *("POST", "/v1/chat/completions", "Answer a conversation", _generating(chat_request, chat.prepare)),
+            *("POST", "/v1/chat/completions", "Answer a conversation", _running(chat_request, chat.prepare)),
             *(chat_request, chat.ChatCompletion, chat.ChatChunk),
             ends_with_done=True,
         ),
         Route(
-            *("POST", "/v1/completions", "Continue or score prompts", _generating(completion, completions.prepare)),
+            *("POST", "/v1/completions", "Continue or score prompts", _running(completion, completions.prepare)),
             *(completion, completions.Completion, completions.Completion),
             ends_with_done=True,
         ),
         Route(
-            *("POST", "/v1/responses", "Answer a list of items", _generating(ResponsesRequest, create.prepare)),
+            *("POST", "/v1/responses", "Answer a list of items", _running(ResponsesRequest, create.prepare)),
             *(ResponsesRequest, ResponseObject, ResponseEvent),
             ends_with_done=False,
         ),
@@ -123,7 +140,7 @@ def all_routes() -> list[Route]:
         Route("POST", "/v1/responses/{response_id}/cancel", "Always refused", stored.cancel, reply=ResponseObject),
         Route(
             *("POST", "/v1/messages", "Answer a conversation, in the Messages API's shapes"),
-            _generating(MessagesRequest, messages.create_message),
+            _running(MessagesRequest, messages.create_message),
             *(MessagesRequest, MessageReply, StreamEvent),
             error=MessagesError,
         ),
@@ -131,6 +148,11 @@ def all_routes() -> list[Route]:
             *("POST", "/v1/messages/count_tokens", "Count the tokens of such a conversation"),
             *(_answering(CountTokensRequest, messages.count_tokens), CountTokensRequest, TokenCount),
             error=MessagesError,
+        ),
+        *_pooling_routes(),
+        Route(
+            *("POST", "/invocations", "For SageMaker: whichever route the model and the body's keys suggest"),
+            *(_running(dict[str, Any], invocations.prepare), dict[str, Any]),
         ),
         Route("POST", "/tokenize", "Text to token ids", _answering(tokens, tokenize.tokenize), tokens, tokenize.Tokens),
         Route("POST", "/detokenize", "Token ids to text", _answering(text, tokenize.detokenize), text, tokenize.Text),
@@ -145,7 +167,7 @@ def all_routes() -> list[Route]:
             reply=models.ModelCard,
         ),
         Route(
-            *("GET", "/load", "How many requests are generating"),
+            *("GET", "/load", "How many requests are running or queued"),
             _stating(lambda service, _: ServerLoad(service.num_generating)),
             reply=ServerLoad,
         ),

@@ -85,7 +85,10 @@ class Service:
             ),
         ):
             if asked > limit:
-                message = f"The request has {asked} {what} over all its choices, and the queue holds {limit} ({flag})."
+                holds = f"and the queue holds {limit} ({flag})."
+                if engine.config.model.pooler is not None:
+                    raise ApiError(400, f"The request has {asked} {what}, {holds} Send fewer inputs.")
+                message = f"The request has {asked} {what} over all its choices, {holds}"
                 raise ApiError(400, f"{message} Lower n, or send fewer prompts.", parameter="n")
             if asked + taken > limit:
                 raise ApiError(429, f"The queue is full, at {limit} {what} ({flag}). Try again shortly.")

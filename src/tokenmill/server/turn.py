@@ -112,6 +112,7 @@ def count_prompt_tokens(service: Service, turn: Turn) -> int:
 
 
 def render_turn(service: Service, turn: Turn) -> str:
+    service.engine.intake.require_generation()
     variables = turn.variables
     if (effort := turn.reasoning_effort) is not None:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables

@@ -7,6 +7,7 @@ import pytest
 
 from tests.core.pooling.models import TEXTS, assert_close, prompts, saved, states, unit, write_json, write_modules
 from tokenmill import LLM, AsyncEngineArgs, AsyncLLMEngine, EmbeddingRequestOutput, EngineArgs, PoolingParams
+from tokenmill.api.pooling.scoring import Scoring
 from tokenmill.config.engine import resolve
 from tokenmill.errors import TokenmillError, ValidationError
 
@@ -156,3 +157,10 @@ def test_replicas_share_the_pairs(cross_encoder):
     pair = LLM(folder, data_parallel_size=2, **ON_CPU)
     assert_close(pair.score("a b", TEXTS * 40), expected * 40)
     assert all(replica.load.num_computed_tokens for replica in pair._local._engine.replicas)
+
+
+def test_an_instruction_reaches_the_template(make_llm, cross_encoder):
+    template = "{{ instruction }}: {{ messages[0].content }} {{ messages[1].content }}"
+    intake = make_llm(cross_encoder[0], skip_tokenizer_init=False, chat_template=template)._local.pooling
+    ((job,),) = Scoring(intake, "a", "b", template_variables={"instruction": "yes"}).batches
+    assert job.prompt_token_ids == intake.tokenizer.encode("yes: a b", add_special_tokens=True)

@@ -49,10 +49,13 @@ class PoolingIntake:
 
     @property
     def pooler(self) -> Pooler:
+        return self.require_pooling()
+
+    def require_pooling(self) -> Pooler:
         if self.config.model.pooler is None:
             raise ValidationError(
                 f"{self.config.args.model!r} is running as a model that generates text, which gives no embeddings, "
-                "classes or scores. Start it with runner='pooling'.",
+                "classes or scores. Start it with runner='pooling' (--runner pooling).",
                 parameter="runner",
             )
         return self.config.model.pooler

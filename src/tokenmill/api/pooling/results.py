@@ -15,12 +15,17 @@ from tokenmill.plan import Job, Update
 from tokenmill.pooled import TOKEN_TASKS
 
 
+def shape_of(job: Job) -> tuple[int, ...]:
+    """Of its result."""
+    assert job.pooling is not None
+    width = job.pooling.width
+    return (len(job.prompt_token_ids), width) if job.pooling.task in TOKEN_TASKS else (width,)
+
+
 def as_pooled(job: Job, update: Update) -> PoolingRequestOutput[PoolingOutput]:
     """That of an aborted job is empty."""
-    assert job.pooling is not None
-    width, raw = job.pooling.width, _raw(update)
-    shape = (len(job.prompt_token_ids), width) if job.pooling.task in TOKEN_TASKS else (width,)
-    output = PoolingOutput(raw, shape if raw else (0,))
+    raw = _raw(update)
+    output = PoolingOutput(raw, shape_of(job) if raw else (0,))
     return PoolingRequestOutput(str(job.id), output, job.prompt_token_ids, update.num_cached_tokens)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tokenmill import checks
 from tokenmill.api.intake import blaming, required
@@ -27,6 +27,7 @@ class Scoring:
         tokenization: Tokenization = PLAIN_TEXT,
         *,
         chat_template: str | None = None,
+        template_variables: Mapping[str, object] | None = None,
         priority: int = 0,
     ) -> None:
         """`chat_template` is Jinja source, and by default the engine's argument; never the tokenizer's own."""
@@ -37,6 +38,12 @@ class Scoring:
                 f"There are {len(firsts)} queries for {len(seconds)} documents. "
                 "Pass at least one document, and one query for all or one for each.",
                 parameter="documents",
+            )
+        if template_variables and (pooler.embeds or (chat_template or intake.config.args.chat_template) is None):
+            raise ValidationError(
+                f"No template writes this model's pairs, so {', '.join(template_variables)} would change nothing. "
+                "Put it in the query, or give a cross-encoder a chat_template (--chat-template).",
+                parameter="chat_template_kwargs",
             )
         self._num_queries, self._by_cosine = len(firsts), pooler.embeds
         self.num_jobs = len(seconds) + (len(firsts) if pooler.embeds else 0)
@@ -56,7 +63,8 @@ class Scoring:
         if chat_template is None and pooler.separates_pairs:
             self.batches = intake.admit_pairs(pairs, params, tokenization, priority)
         else:
-            prompts = [_written_out(pair, chat_template, intake) for pair in pairs]
+            options = ChatOptions(chat_template, add_generation_prompt=False, template_variables=template_variables)
+            prompts = [_written_out(pair, options, intake) for pair in pairs]
             self.batches = intake.admit(prompts, [params] * len(prompts), "classify", tokenization, priority)
 
     def outputs(self, results: Sequence[tuple[Job, Update]]) -> list[ScoringRequestOutput]:
@@ -81,11 +89,10 @@ def _texts(noun: str, given: Sequence[object]) -> list[str]:
     return texts
 
 
-def _written_out(pair: tuple[str, str], template: str | None, intake: PoolingIntake) -> str:
-    if template is None:
+def _written_out(pair: tuple[str, str], options: ChatOptions, intake: PoolingIntake) -> str:
+    if options.chat_template is None:
         return "".join(pair)
     messages = [{"role": role, "content": text} for role, text in zip(("query", "document"), pair, strict=True)]
-    options = ChatOptions(chat_template=template, add_generation_prompt=False)
     return render_chat(messages, options, {}, required(intake.tokenizer, "A score"))
 
 

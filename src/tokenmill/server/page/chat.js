@@ -92,6 +92,13 @@ function showProblem(error) {
   settings.pointAt(error?.field);
 }
 
+function closeChat() {
+  element("welcome").querySelector("h2").textContent = "This model does not chat";
+  element("welcome").querySelector("p").textContent =
+    "It gives embeddings, classes or scores. Ask it at /v1/embeddings, /classify, /v1/rerank or /pooling.";
+  message.disabled = element("send").disabled = true;
+}
+
 async function showModel() {
   const key = settings.key();
   try {
@@ -99,6 +106,7 @@ async function showModel() {
     element("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")}-token context`;
     element("model").title = model.id; // a narrow header cuts it
     document.title = `${model.id} · Tokenmill`;
+    if (model.pooling_tasks) closeChat();
   } catch (error) {
     if (key === settings.key()) showProblem(error);
   }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from types import EllipsisType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -125,7 +125,11 @@ def checked_max_tokens(service: Service, name: str, asked: int, lowest: int = 1)
     return checks.integer(name, asked, lowest, context)
 
 
-def reply_id(prefix: str, body: GenerationFields, headers: Mapping[str, str]) -> str:
+class _Named(Protocol):
+    request_id: str | None
+
+
+def reply_id(prefix: str, body: _Named, headers: Mapping[str, str]) -> str:
     chosen = headers.get("x-request-id") or body.request_id
     if chosen and not (chosen.isprintable() and len(chosen) <= limits.MAX_REQUEST_ID_CHARACTERS):
         raise checks.refusal("request_id", f"at most {limits.MAX_REQUEST_ID_CHARACTERS} printable characters", chosen)
@@ -167,12 +171,18 @@ def admit(
             salted, [params] * count, [body.priority or 0] * count, tokenization, thinking=thinking
         )
     _check_prompt_scores(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+    adapter = service.check_model(body.model)
+    return labelled([request.using(adapter) for request in requests], request_id, headers)
+
+
+def labelled(requests: Sequence[Request], request_id: str, headers: Mapping[str, str]) -> list[Request]:
+    """With the reply's id, and with what the headers say of tracing and replicas."""
     trace_headers = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    adapter, replica = service.check_model(body.model), _pinned_replica(headers)
+    replica = _pinned_replica(headers)
     return [
         replace(
-            request.using(adapter),
-            id=request_id if count == 1 else f"{request_id}-{index}",
+            request,
+            id=request_id if len(requests) == 1 else f"{request_id}-{index}",
             trace_headers=trace_headers,
             replica=replica,
         )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenmill.server.service import Service
 
@@ -33,6 +33,7 @@ class ModelCard(Struct):
     parent: str | None = None  # of an adapter
     object: Literal["model"] = "model"
     owned_by: str = "vllm"  # gateways and front ends tell by this which dialect a server speaks
+    pooling_tasks: tuple[str, ...] | UnsetType = UNSET  # only of a model that generates no text
 
 
 class ModelList(Struct):
@@ -46,7 +47,8 @@ def model_card(service: Service, name: str) -> ModelCard:
     root, parent = engine.config.args.model, None
     if adapter is not None:
         root, parent = adapter.request.lora_path, adapter.request.base_model_name or service.model_names[0]
-    return ModelCard(name, service.created, root, engine.max_model_len, [permission], parent)
+    tasks = UNSET if engine.config.model.pooler is None else engine.config.model.pooler.tasks
+    return ModelCard(name, service.created, root, engine.max_model_len, [permission], parent, pooling_tasks=tasks)
 
 
 def model_list(service: Service) -> ModelList:

@@ -5,8 +5,10 @@ from typing import TypeVar
 
 from tokenmill.api.intake import Request
 from tokenmill.api.observer import JobProgress, Observer
+from tokenmill.api.pooling.results import shape_of
 from tokenmill.logs import logger
 from tokenmill.params import SamplingParams
+from tokenmill.pooled import EMBEDDING_TASKS
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -20,14 +22,21 @@ class PromptLog(Observer):
         self._defaults = {each.name: getattr(defaults, each.name) for each in dataclasses.fields(defaults) if each.repr}
 
     def submitted(self, request: Request) -> None:
-        values = ((name, getattr(request.params, name), default) for name, default in self._defaults.items())
         logger.info(
-            "Received request %s: prompt: %s, params: SamplingParams(%s), prompt_token_ids: %s.",
+            "Received request %s: prompt: %s, params: %s, prompt_token_ids: %s.",
             request.id,
             _quoted(request.prompt, self._max_length),
-            ", ".join(f"{name}={value!r}" for name, value, default in values if value != default),
+            self._params(request),
             _quoted(request.jobs[0].prompt_token_ids, self._max_length),
         )
+
+    def _params(self, request: Request) -> str:
+        if (pooling := request.jobs[0].pooling) is not None:
+            width = f", dimensions={pooling.width}" if pooling.task in EMBEDDING_TASKS else ""
+            return f"PoolingParams(task={pooling.task!r}, use_activation={pooling.activated}{width})"
+        values = ((name, getattr(request.params, name), default) for name, default in self._defaults.items())
+        changed = ", ".join(f"{name}={value!r}" for name, value, default in values if value != default)
+        return f"SamplingParams({changed})"
 
 
 class OutputLog(Observer):
@@ -36,6 +45,10 @@ class OutputLog(Observer):
         self._tokenizer = tokenizer
 
     def finished(self, progress: JobProgress, now: float) -> None:
+        if progress.job.pooling is not None:
+            ending = (progress.request.id, shape_of(progress.job), progress.choice.finish_reason)
+            logger.info("Pooled response %s: shape: %s, finish_reason: %s.", *ending)
+            return
         logger.info(
             "Generated response %s (choice %d): output: %s, output_token_ids: %s, finish_reason: %s.",
             progress.request.id,

@@ -122,7 +122,8 @@ class Tally(Observer):
             self.mean_token_seconds.observe((now - first) / (length - 1))
         self.prompt_lengths.observe(len(progress.job.prompt_token_ids))
         self.output_lengths.observe(length)
-        self.allowed_lengths.observe(progress.job.max_tokens)
+        if progress.job.pooling is None:
+            self.allowed_lengths.observe(progress.job.max_tokens)
 
 
 def _ran_to_its_end(progress: JobProgress) -> bool:

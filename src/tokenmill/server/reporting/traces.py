@@ -30,7 +30,8 @@ class Traces(Observer):
         if choices := self._finished_choices.add(progress):
             request = self._unfinished.pop(progress.request.jobs[0].id)
             has_failed = any(each.choice.finish_reason == "error" for each in choices)
-            self._record(request, now, _outcome(choices, now), "No token could be drawn." if has_failed else None)
+            cause = "No token could be drawn." if progress.job.pooling is None else "The result was not finite."
+            self._record(request, now, _outcome(choices, now), cause if has_failed else None)
 
     def died(self, error: EngineDeadError) -> None:
         for request in self._unfinished.values():
@@ -41,15 +42,18 @@ class Traces(Observer):
         params, job = request.params, request.jobs[0]
         attributes: _Attributes = {
             "gen_ai.request.id": request.id,
-            "gen_ai.request.n": params.n,
-            "gen_ai.request.max_tokens": job.max_tokens,
-            "gen_ai.request.temperature": params.temperature,
-            "gen_ai.request.top_p": params.top_p,
             "gen_ai.response.model": self._model_name,
             "gen_ai.usage.num_sequences": len(request.jobs),
             "gen_ai.usage.prompt_tokens": len(job.prompt_token_ids),
             "gen_ai.latency.e2e": now - request.arrival_time,
         }
+        if job.pooling is None:
+            attributes |= {
+                "gen_ai.request.n": params.n,
+                "gen_ai.request.max_tokens": job.max_tokens,
+                "gen_ai.request.temperature": params.temperature,
+                "gen_ai.request.top_p": params.top_p,
+            }
         span = self._tracer.start_span(
             "llm_request",
             context=TraceContextTextMapPropagator().extract(request.trace_headers or {}),

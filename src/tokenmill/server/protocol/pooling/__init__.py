@@ -1,0 +1,1 @@
+"""The routes of a model that pools: embeddings, classes and scores."""
