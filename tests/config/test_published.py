@@ -105,6 +105,12 @@ def test_an_override_of_one_of_gemmas_rotations_leaves_the_rest():
     )
 
 
+def test_overrides_reach_into_text_config():
+    overrides = {"text_config": {"num_hidden_layers": 6, "rope_theta": 500.0}}
+    model = read(PUBLISHED["gemma-3-27b"], overrides)
+    assert (model.num_layers, model.rotary.theta, model.hidden_size, model.rotary.factor) == (6, 500, 5376, 8)
+
+
 def test_mxfp4_counts_for_the_experts_alone(tmp_path):
     model = resolved(tmp_path, PUBLISHED["gpt-oss-20b"] | {"quantization_config": {"quant_method": "mxfp4"}}).model
     experts, others = 24 * 32 * 3 * 2880**2, 2880 * (2 * 201088 + 24 * 144 * 64)

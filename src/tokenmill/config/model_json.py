@@ -38,14 +38,25 @@ def config_entries(values: dict[str, Any], overrides: Overrides, source: str) ->
             raise ValidationError("A function in hf_overrides must return the config it got.", parameter="hf_overrides")
         values, overrides = vars(result or attributes), None
     return Entries(
-        _one_spelling(values) | _one_spelling(overrides or {}),
+        _overridden(values, overrides or {}),
         origin=f"the config.json of {source!r}",
         remedy="use another checkpoint or, if the entry is a mistake, correct it with hf_overrides",
     )
 
 
+def _overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Overrides of text_config change its entries, and do not replace it."""
+    values, overrides = _one_spelling(values), _one_spelling(overrides)
+    text, changes = values.get("text_config"), overrides.get("text_config")
+    if isinstance(text, dict) and isinstance(changes, dict):
+        overrides["text_config"] = _overridden(text, changes)
+    return values | overrides
+
+
 def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
     values = flatten_rotary(values)
+    if isinstance(text := values.get("text_config"), dict) and "eos_token_id" in text:
+        values["eos_token_id"] = values.get("eos_token_id") or text["eos_token_id"]
     if "torch_dtype" in values:
         older = values.pop("torch_dtype")
         values["dtype"] = values.get("dtype") or older
