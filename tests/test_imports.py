@@ -12,7 +12,8 @@ import tokenmill
 VLLM_PATHS = {
     "tokenmill": """LLM SamplingParams RequestOutput CompletionOutput EngineArgs AsyncEngineArgs AsyncLLMEngine
         TextPrompt TokensPrompt __version__ PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput
-        EmbeddingRequestOutput ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput""",
+        EmbeddingRequestOutput ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput
+        ModelRegistry""",
     "tokenmill.config": "PoolerConfig",
     "tokenmill.config.pooler": "PoolerConfig",
     "tokenmill.engine.arg_utils": "AsyncEngineArgs EngineArgs",

@@ -15,6 +15,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
+    "ModelRegistry",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -38,6 +39,7 @@ _HOMES = {
     "EmbeddingOutput": "outputs",
     "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.options",
+    "ModelRegistry": "config.registry",
     "PoolingOutput": "outputs",
     "PoolingParams": "pooled",
     "PoolingRequestOutput": "outputs",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from tokenmill.api.llm import LLM
     from tokenmill.api.prompts import TextPrompt, TokensPrompt
     from tokenmill.config.options import EngineArgs
+    from tokenmill.config.registry import ModelRegistry
     from tokenmill.outputs import (
         ClassificationOutput,
         ClassificationRequestOutput,

@@ -32,6 +32,7 @@ SAMPLES = {
     "--log-level": "info",
     "--lora-dtype": "half",
     "--lora-modules": "a=b",
+    "--model-impl": "transformers",
     "--reasoning-parser": "qwen3",
     "--runner": "pooling",
     "--scheduling-policy": "priority",

@@ -7,17 +7,27 @@ from pathlib import Path
 from tokenmill.config import draft_model
 from tokenmill.config.adapted_model import report_unused_config, with_adapter
 from tokenmill.config.adapter import AdapterFiles, Base
+from tokenmill.config.borrowed import borrowed_config
 from tokenmill.config.entries import Entries
 from tokenmill.config.environment import switch
 from tokenmill.config.files import ModelFiles, locate
 from tokenmill.config.generation import GenerationConfig, generation_config
 from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
-from tokenmill.config.model_json import Overrides, config_entries, model_config, report_idle_overrides
+from tokenmill.config.model_json import (
+    ConfigEntries,
+    Overrides,
+    architectures_of,
+    config_entries,
+    is_built_in,
+    model_config,
+    report_idle_overrides,
+)
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import check_parallel
 from tokenmill.config.pooling import choose_purpose, with_pooler
 from tokenmill.config.quantisation import with_quantisation
+from tokenmill.config.registry import find_plugin
 from tokenmill.config.sources import Sources, find_sources
 from tokenmill.config.speculative_options import SpeculativeArgs, speculative_args
 from tokenmill.config.structured_options import check_structured
@@ -60,7 +70,7 @@ def resolve(args: EngineArgs) -> EngineConfig:
         return config
     try:
         draft_args = draft_model.arguments(speculation, args)
-        draft_args.runner = "generate"
+        draft_args.runner, draft_args.trust_remote_code = "generate", args.trust_remote_code
         draft = _resolve_model(draft_args)
     except ValidationError as error:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
@@ -75,12 +85,13 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
     sources = find_sources(_locate(args.model, args.revision, args), args)
     config = _read_config(sources.config, overrides)
     purpose = choose_purpose(args, config, sources.config)
-    model, adapter = model_config(config, pools=purpose != "generate"), sources.adapter
+    model, adapter = _read_model(config, sources.config, args, pools=purpose != "generate"), sources.adapter
     model = with_pooler(model, purpose, args, config, sources.config)
     if adapter is not None:
         if model.pooler is not None:
             raise ModelError(f"{args.model!r} is an adapter, which a pooling model cannot take; merge it with PEFT.")
-        if sources.config is not sources.named and "config.json" in sources.named.names:
+        has_own_config = sources.config is not sources.named and "config.json" in sources.named.names
+        if has_own_config and not (model.borrowed or model.plugin):
             report_unused_config(sources.named, model, overrides)
         base = Base(sources.weights.source, model.tie_word_embeddings, sources.weights is sources.named)
         adapter = replace(adapter, base=base)
@@ -94,6 +105,21 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
         report_idle_overrides(config, overrides)
     tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(sources, args)
     return EngineConfig(copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter)
+
+
+def _read_model(config: ConfigEntries, files: ModelFiles, args: EngineArgs, *, pools: bool) -> ModelConfig:
+    """By a plug-in, else by a family of our own, else by transformers."""
+    plugin, is_forced = find_plugin(architectures_of(config)), args.model_impl == "transformers"
+    if pools and (plugin or is_forced):
+        what = "model_impl='transformers'" if is_forced else f"The registered family {plugin!r}"
+        raise ValidationError(f"{what} only generates text, and cannot pool; leave it out.", parameter="runner")
+    if is_forced or (args.model_impl == "auto" and not (plugin or pools or is_built_in(config))):
+        model = borrowed_config(config, files, args)
+    else:
+        model = model_config(config, pools=pools, plugin=plugin)
+    if args.code_revision and not (model.borrowed and model.borrowed.remote_code and files.snapshot):
+        logger.info("code_revision is ignored: no code is fetched from the model's repository.")
+    return model
 
 
 def _overrides(args: EngineArgs) -> Overrides:
@@ -113,7 +139,7 @@ def _locate(source: str, revision: str | None, args: EngineArgs) -> ModelFiles:
     return files
 
 
-def _read_config(files: ModelFiles, overrides: Overrides) -> Entries:
+def _read_config(files: ModelFiles, overrides: Overrides) -> ConfigEntries:
     if "config.json" not in files.names:
         found = " (GGUF files are not supported)" if any(name.endswith(".gguf") for name in files.names) else ""
         raise ModelError(f"{files.source!r} has no config.json{found}; name a model in the format of transformers.")
@@ -135,7 +161,9 @@ def _check_max_model_len(length: int | None, model: ModelConfig) -> None:
     if length is None or length <= model.context_length:
         return
     problem = f"max_model_len={length} is beyond the model's context of {model.context_length} tokens"
-    if model.rotary is None:
+    if model.borrowed is not None:
+        remedy = "lower it, as transformers' layers are used only that far"
+    elif model.rotary is None:
         remedy = "lower it, as the model has learned no further positions"
     elif switch("ALLOW_LONG_MAX_MODEL_LEN"):
         logger.warning("%s; expect poor text past that point.", problem)

@@ -1,7 +1,7 @@
 """A model's shape, in one vocabulary for every family and every spelling of config.json."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from tokenmill.config.pooler import Pooler
 from tokenmill.config.quantisation_scheme import OnLoad, Quantisation
@@ -12,6 +12,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # gpt-oss's: g * sigmoid(1.702 * g) * (v + 1), where the gate g is at most CLAMP and the value v is within +-CLAMP.
 ExpertActivation = Literal[Activation, "clamped_swiglu"]
 CLAMP = 7.0
+MAX_HEAD_SIZE = 256
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 512, 16
 
 
@@ -54,8 +55,16 @@ class ExpertsConfig:
 
 
 @dataclass(frozen=True)
+class Borrowed:
+    """What builds a model from transformers' own layers."""
+
+    config_json: str  # with the overrides applied
+    remote_code: tuple[tuple[str, str, str], ...] = ()  # each a key of auto_map, a folder, and module.Class in that
+
+
+@dataclass(frozen=True)
 class ModelConfig:
-    family: str  # config.json's model_type, which names a module of tokenmill.models
+    family: str  # config.json's model_type, which names a module of tokenmill.models unless one of the last two is set
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -91,3 +100,7 @@ class ModelConfig:
     # GPT-2
     scale_by_head_size: bool = True
     scale_by_layer: bool = False
+    # From outside the package
+    extras: dict[str, Any] = field(default_factory=dict, hash=False)  # a plug-in's own settings
+    plugin: str | None = None  # its reference in the registry
+    borrowed: Borrowed | None = None

@@ -4,18 +4,19 @@ import copy
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from tokenmill.config import encoders
+from tokenmill.config import encoders, kinds
 from tokenmill.config.entries import Entries
 from tokenmill.config.families import FAMILIES, Family
-from tokenmill.config.model import ModelConfig
+from tokenmill.config.model import MAX_HEAD_SIZE, ModelConfig
+from tokenmill.config.registry import read_with_plugin
 from tokenmill.config.rotary import flatten_rotary
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 
-MAX_HEAD_SIZE = 256
 # How the names of a family's classes end, where they can pool.
 _POOLING_CLASSES = "(Text)?(Model|ForMaskedLM|ForPreTraining|ForSequenceClassification|ForTokenClassification)"
 
@@ -29,19 +30,29 @@ class _Attributes(SimpleNamespace):
         vars(self).update(values)
 
 
-def config_entries(values: dict[str, Any], overrides: Overrides, source: str) -> Entries:
+class ConfigEntries(Entries):
     """The entries of config.json with the overrides applied, each under one spelling."""
+
+    stored: dict[str, Any]  # as they are spelt in the file
+    changes: dict[str, Any]  # and in the overrides
+
+
+def config_entries(values: dict[str, Any], overrides: Overrides, source: str) -> ConfigEntries:
+    stored = values
     if callable(overrides):
         attributes = _Attributes(**copy.deepcopy(values))
         result = overrides(attributes)
         if result is not None and not hasattr(result, "__dict__"):
             raise ValidationError("A function in hf_overrides must return the config it got.", parameter="hf_overrides")
         values, overrides = vars(result or attributes), None
-    return Entries(
+    config = ConfigEntries(
         _overridden(values, overrides or {}),
         origin=f"the config.json of {source!r}",
         remedy="use another checkpoint or, if the entry is a mistake, correct it with hf_overrides",
     )
+    config.stored = stored
+    config.changes = overrides or {key: value for key, value in values.items() if value != stored.get(key)}
+    return config
 
 
 def _overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -63,14 +74,30 @@ def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def model_config(config: Entries, *, pools: bool = False) -> ModelConfig:
-    family = _family(config, pools)
+def architectures_of(config: Entries) -> list[Any]:
+    architectures = config.get("architectures") or []
+    if not isinstance(architectures, list):
+        raise config.error("architectures must be a list of class names")
+    return architectures
+
+
+def is_built_in(config: Entries) -> bool:
+    """Not so a repository's own model that only bears a family's model_type."""
+    model_type, auto_map = config.get("model_type"), config.get("auto_map", kinds.MAPPING, {})
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        return encoders.is_encoder(config)
+    names = [str(name).lower() for name in architectures_of(config)]
+    return "AutoModelForCausalLM" not in auto_map or not names or FAMILIES[model_type].architecture.lower() in names
+
+
+def model_config(config: Entries, *, pools: bool = False, plugin: str | None = None) -> ModelConfig:
+    read = _family(config, pools).read if plugin is None else partial(read_with_plugin, plugin)
     config.require_neutral("is_causal", True)
     config.require_neutral("is_encoder_decoder", False)
     config.require_neutral("pruned_heads", {})
     config.require_neutral("per_layer_config", {})
 
-    model = family.read(config)
+    model = read(config)
     if model.head_size % 2 or model.head_size > MAX_HEAD_SIZE:
         raise config.error(f"the head size is {model.head_size}, but it must be even and at most {MAX_HEAD_SIZE}")
     if model.num_heads % model.num_kv_heads:
@@ -81,9 +108,7 @@ def model_config(config: Entries, *, pools: bool = False) -> ModelConfig:
 
 
 def _family(config: Entries, pools: bool) -> Family:
-    model_type, architectures = config.get("model_type"), config.get("architectures") or []
-    if not isinstance(architectures, list):
-        raise config.error("architectures must be a list of class names")
+    model_type, architectures = config.get("model_type"), architectures_of(config)
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
     if encoders.is_encoder(config):
         if not pools:
@@ -94,7 +119,8 @@ def _family(config: Entries, pools: bool) -> Family:
         family = Family(f"{encoders.ENCODERS[model_type][0]}Model", encoders.read_shape)
     if family is None:
         raise ModelError(
-            f"In {config.origin}, model_type {model_type!r} with architectures {architectures!r} is not supported; "
+            f"In {config.origin}, model_type {model_type!r} with architectures {architectures!r} is not supported "
+            f"{'for pooling' if pools else 'without transformers'}; "
             f"use a model of one of these types: {', '.join([*FAMILIES, *encoders.ENCODERS])}."
         )
     stem = re.sub("(ForCausalLM|LMHeadModel|Model)$", "", family.architecture)

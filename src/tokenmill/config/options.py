@@ -82,7 +82,13 @@ class EngineArgs(Arguments):
         kinds.SWITCH, False, "Load no tokenizer: prompts are token ids, and outputs have no text."
     )
     trust_remote_code: bool = option(
-        kinds.SWITCH, False, "No supported model needs code from its repository, and none is run either way."
+        kinds.SWITCH, False, "Let a model that runs on transformers' layers bring code of its own, which is then run."
+    )
+    code_revision: str | None = option(kinds.TEXT, None, "The branch, tag or commit of that code. Unset: revision.")
+    model_impl: Literal["auto", "tokenmill", "transformers"] = option(
+        kinds.choice("auto", "tokenmill", "transformers", vllm="tokenmill"),
+        "auto",
+        "Whose layers run the model. With auto, Tokenmill's if it has the family, and otherwise those of transformers.",
     )
     revision: str | None = option(kinds.TEXT, None, "The model's branch, tag or commit. Unset: main.")
     tokenizer_revision: str | None = option(

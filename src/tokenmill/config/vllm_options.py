@@ -50,7 +50,6 @@ _refuse(
     values="scheduler_cls model_class_overrides",
     worker_cls="auto",
     worker_extension_cls="",
-    model_impl=("auto", "vllm", "tokenmill"),
 )
 _refuse(
     "the model is read from its own config.json, which hf_overrides can change",
@@ -104,7 +103,7 @@ _ignore("every layer's cache has the type kv_cache_dtype", lists="kv_cache_dtype
 _ignore(
     "it tunes vLLM's loader",
     switches="shuffle_safetensors_files",
-    values="""code_revision max_parallel_loading_workers model_loader_extra_config pt_load_map_location
+    values="""max_parallel_loading_workers model_loader_extra_config pt_load_map_location
     safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads""",
     lists="ignore_patterns",
 )

@@ -13,6 +13,7 @@ from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.layers.rotary import Rotary
 from tokenmill.models.building import load_model
+from tokenmill.models.loader import Weights
 from tokenmill.models.pooling_head import read_pooling_head
 from tokenmill.parallel import Peers
 from tokenmill.text.tokenizer import Tokenizer
@@ -38,17 +39,32 @@ def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: P
             head = read_pooling_head(config.model, base, config.files, _label_token_ids(config))
             return Loaded(load_model(config.model, base, kernels, rotary, None, peers), pooling_head=head)
         if adapter is None:
-            model = load_model(config.model, base, kernels, rotary, bank, peers)
+            model = _build(config, base, kernels, rotary, bank, peers)
         else:
             merged = MergedCheckpoint(stored, adapter)
             bank = bank or AdapterBank(kernels, 1, adapter.max_rank, lambda module: _is_left_out(module, merged))
-            model = load_model(config.model, merged, kernels, rotary, bank, peers)
+            model = _build(config, merged, kernels, rotary, bank, peers)
             merged.check_used()
             if merged.unmerged is not None:
                 return Loaded(model, _supply_of_own(config, merged.unmerged, base, bank))
     if bank is None or not args.enable_lora:
         return Loaded(model)
     return Loaded(model, AdapterSupply(bank.fill, AdapterReader(config, bank, adapter)))
+
+
+def _build(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    rotary: Rotary | None,
+    bank: AdapterBank | None,
+    peers: Peers,
+) -> Decoder:
+    if config.model.borrowed is None:
+        return load_model(config.model, checkpoint, kernels, rotary, bank, peers)
+    from tokenmill.models.borrowed.loading import load_borrowed  # imports transformers
+
+    return load_borrowed(config, Weights(config.model, checkpoint, kernels, rotary, bank, peers))
 
 
 def _label_token_ids(config: EngineConfig) -> list[int]:

@@ -14,6 +14,7 @@ from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import Seat, seat_of
 from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core import loading, sizing
+from tokenmill.core.cache_groups import grouped
 from tokenmill.core.pooling import pooling_runner, suited_to_pooling
 from tokenmill.core.seating import num_sharing, take_seat
 from tokenmill.core.speculation import plan_speculation
@@ -81,6 +82,10 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
     args, peers = config.args, site.peers
     budget = sizing.MemoryBudget(args, kernels.device, num_sharing(site.seat, site.device), peers.everyone)
     model, adapters, pooling_head = _load_model(config, kernels, wanted, peers)
+    if config.model.borrowed is not None:  # only its layers can say which windows they have
+        windows = tuple(spec.window for spec in model.attention_specs)
+        config = replace(config, model=replace(config.model, windows=windows, num_layers=len(windows)))
+        wanted = grouped(wanted, windows, with_draft_model=config.draft is not None)
     if adapters is not None:
         wanted = replace(wanted, num_adapter_slots=args.max_loras if args.enable_lora else 1)
     # Every rank holds a draft model whole: it is small, and collectives would cost its steps more than they save.
@@ -126,6 +131,10 @@ def _load_model(config: EngineConfig, kernels: Kernels, limits: Limits, peers: P
     if shape.rotary is not None:
         rotary = Rotary(shape.rotary, limits.max_model_len, limits.max_num_batched_tokens, kernels.device)
     loaded = loading.load(config, kernels, rotary, peers)
+    if shape.borrowed is not None:
+        from tokenmill.core.self_check import checked  # imports transformers
+
+        loaded = loaded._replace(model=checked(loaded.model, config, limits.block_size))
     traits = filter(None, [shape.family, str(kernels.dtype).removeprefix("torch."), describe_quantisation(shape)])
     logger.info("Loaded %s (%s) in %.1f s.", config.args.model, ", ".join(traits), time.perf_counter() - began)
     return loaded

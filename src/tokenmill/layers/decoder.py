@@ -18,6 +18,7 @@ class Decoder:
     layers: Sequence[DecoderLayer]
     logits: Callable[[Tensor, Routing | None], Tensor]  # rows of hidden states to float32 [rows, vocabulary]
     rotary: Rotary | None = None
+    can_be_recorded: bool = True  # on its device
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:

@@ -60,7 +60,7 @@ class Runner:
         self.limits = limits
         self._shards = shards
         self._vocab_size = config.vocab_size
-        self._recorder = self._devices_recorder = kernels.recorder()
+        self._recorder = self._devices_recorder = kernels.recorder() if model.can_be_recorded else Recorder()
         specs = model.attention_specs
         self._groups = limits.groups_of(range(first_layer, first_layer + len(specs)))
         self._caches = allocate_caches(specs, self._groups, limits, kernels, cache_dtype)
