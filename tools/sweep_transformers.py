@@ -18,11 +18,13 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.core.borrowed import shrunk_model, worst_error
+from tests.core.oracle import oracle_logits, random_prompts
 from tokenmill import LLM
 from tokenmill.checks import one_line
 from tokenmill.errors import ModelError
 from tokenmill.logs import logger
 
+TOLERANCE = 2e-3  # of a logprob, unless the model amplifies rounding beyond that
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float32", "max_num_batched_tokens": 19, "use_tqdm_on_load": False}
 
 
@@ -39,7 +41,12 @@ def outcome(model_type: str, folder: str) -> tuple[str, str]:
     oracle.set_attn_implementation("eager")
     oracle.config.use_cache = False
     worst = worst_error(llm, oracle)
-    return "matches" if worst < 2e-3 else "WRONG", f"{worst:.1e}"
+    if worst < TOLERANCE:
+        return "matches", f"{worst:.1e}"
+    token_ids = random_prompts([61])[0]["prompt_token_ids"]
+    rounded = oracle_logits(oracle, token_ids)
+    own = (rounded - oracle_logits(oracle.double(), token_ids)).abs().max()
+    return "matches" if worst < own else "WRONG", f"{worst:.1e}; its own float32 is {own:.1e} from its float64"
 
 
 def main() -> int:

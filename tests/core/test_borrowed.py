@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.adapters import write_adapter
+from tests.config.mock_hub import COMMIT, REPOSITORY, serving
 from tests.core.borrowed import shrunk_checkpoint, worst_error
 from tests.core.oracle import assert_errs_as_little, load_oracle, oracle_logits, random_prompts
 from tests.core.quantised_twins import fp8_in_blocks
@@ -225,6 +226,20 @@ def test_remote_code_runs_only_when_trusted(make_llm, remote, olmo2, tmp_path):
     assert not (tmp_path / "imported").exists()
     assert worst_error(make_llm(folder, trust_remote_code=True), eager(olmo2)) < TOLERANCE
     assert (tmp_path / "imported").exists()
+
+
+def test_code_is_fetched_only_when_trusted_and_at_its_revision(remote, tmp_path, monkeypatch):
+    def start(**options):
+        return resolve(EngineArgs(REPOSITORY, skip_tokenizer_init=True, **options))
+
+    with serving({path.name: path.read_bytes() for path in remote().iterdir()}, tmp_path / "hub", monkeypatch) as hub:
+        with pytest.raises(ModelError, match="trust_remote_code=True"):
+            start()
+        with pytest.raises(ModelError, match="no-such-tag"):
+            start(trust_remote_code=True, code_revision="no-such-tag")
+        assert "homemade.py" not in hub.downloads
+        start(trust_remote_code=True, code_revision=COMMIT)
+    assert "homemade.py" in hub.downloads
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
