@@ -18,7 +18,7 @@ from tests.kernels.quantised import make_routing, random_quantised
 from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
 from tokenmill.kernels.cuda.codes import Codes
 from tokenmill.kernels.cuda.sources import Finish
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Experts, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, DeltaSpec, Experts, Norm, StateSlots
 from tokenmill.kernels.triton import TritonKernels
 from tokenmill.kernels.triton.card import Card
 
@@ -51,7 +51,8 @@ def compile_attention(kernels, size, group, *, few_sequences, cache_dtype=None, 
         batch = make_batch(runs, [[0]] * len(runs), 64, "cpu", num_decoding=len(runs) * (len(runs[0]) == 1))
         if len(runs) > 1:
             batch = replace(batch, shared=make_shared([([0, 1], 64)], batch))
-        qkv = torch.zeros(len(batch.slots), (8 * group + 16) * size, dtype=kernels.dtype)
+        batch = replace(batch, ahead=batch.slots)
+        qkv = torch.zeros(len(batch.slots), sum(spec.widths), dtype=kernels.dtype)
         for _layer in range(2):
             kernels.attend(qkv, spec, cache, batch)
 
@@ -64,6 +65,7 @@ def compile_small_kernels(kernels):
     kernels.linear(x, kernels.pack(x, gain[:2], gated=True), activation="gelu")
     kernels.add_normalized(x, x, Norm(gain, 1e-5))
     kernels.scale(x, 2.0, soft_cap=30.0)
+    kernels.multiply(x, x, range(1), sigmoid=True)
     kernels.mask(torch.zeros(1, 151_936), torch.zeros(1, 4748, dtype=torch.int32), ints([0]))
     kernels.log_softmax(torch.zeros(1, 151_936))
     kernels.sample(torch.zeros(1, 151_936), make_draws([{}], "cpu"), ints([0]))
@@ -94,6 +96,14 @@ def compile_experts(kernels):
         for tokens in (70, 150, 600):
             batch = make_batch([range(tokens)], [[0] * 10], 64, "cpu")
             kernels.mix_experts(torch.zeros(tokens, 256, dtype=kernels.dtype), experts, batch)
+
+
+def compile_delta(kernels):
+    gain, rates = torch.ones(128, dtype=kernels.dtype), torch.zeros(32)
+    spec = DeltaSpec(16, 32, 128, 128, torch.zeros(4, 8192), rates, rates, Norm(gain, 1e-6))
+    batch = replace(make_batch([range(40)], [[0]], 64, "cpu"), states=StateSlots(ints([0]), ints([0] * 40)))
+    qkvz, steps = torch.zeros(40, 12288, dtype=kernels.dtype), torch.zeros(40, 64, dtype=kernels.dtype)
+    kernels.recur(qkvz, steps, spec, kernels.allocate_states(spec, 1, torch.float32), batch)
 
 
 def compile_cuda_matmuls(card):
@@ -145,7 +155,11 @@ def main(name):
     compile_attention(half, 128, 4, few_sequences=capability >= 80, cache_dtype=torch.float8_e4m3fn)
     traits = {"window": 1024, "soft_cap": 50.0, "sinks": torch.zeros(16)}
     compile_attention(half, 256, 2, few_sequences=capability >= 80, **traits)
+    if capability >= 80:
+        compile_attention(half, 512, 2, few_sequences=True, projections="qk", normed_values=True, looks_ahead=True)
+    compile_attention(half, 64, 2, few_sequences=False, projections="q", gated=True)
     compile_experts(half)
+    compile_delta(half)
     compile_deterministic(TritonKernels(cpu, half.dtype, replace(card, deterministic=True)))
     if card.shared_bytes < 100 * KIB:  # float32 has one tiling for every card
         compile_attention(TritonKernels(cpu, torch.float32, card), 256, 4, few_sequences=False)

@@ -60,6 +60,16 @@ class Borrowed:
 
     config_json: str  # with the overrides applied
     remote_code: tuple[tuple[str, str, str], ...] = ()  # each a key of auto_map, a folder, and module.Class in that
+class RecurrentConfig:
+    """Gated DeltaNet, as DeltaSpec defines it."""
+
+    layers: tuple[int, ...]  # those that have it in place of attention
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+    convolution_width: int
+    state_dtype: DTypeName | None = None  # as the checkpoint asks
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,9 @@ class ModelConfig:
     quantisation: Quantisation | None = None  # as the checkpoint is stored
     quantise_to: OnLoad | None = None  # what its ordinary matrices become while they load
     experts: ExpertsConfig | None = None
+    recurrent: RecurrentConfig | None = None
+    full_heads: tuple[int, int] | None = None  # num_kv_heads and head_size of the layers with no window, if others
+    cache_owners: tuple[int, ...] = ()  # for each layer, the one whose keys it reads; empty where each has its own
     pooler: Pooler | None = None  # with it, the model gives vectors or scores and has no lm_head
     gated_mlp: bool = False
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
@@ -104,3 +117,8 @@ class ModelConfig:
     extras: dict[str, Any] = field(default_factory=dict, hash=False)  # a plug-in's own settings
     plugin: str | None = None  # its reference in the registry
     borrowed: Borrowed | None = None
+
+    def heads_of(self, layer: int) -> tuple[int, int]:
+        """Its num_kv_heads and head_size."""
+        is_full = self.windows[layer] is None
+        return self.full_heads if self.full_heads and is_full else (self.num_kv_heads, self.head_size)

@@ -13,12 +13,14 @@ from tokenmill.kernels.operands import (
     AdapterSlots,
     AttentionSpec,
     Batch,
+    DeltaSpec,
     Draws,
     Experts,
     Factors,
     KVCache,
     Matrix,
     Norm,
+    States,
 )
 from tokenmill.kernels.quantised import Quantised
 
@@ -91,6 +93,10 @@ class Kernels(ABC):
         `dtype` is the kernels' own, float8_e4m3fn or float8_e5m2.
         """
 
+    def allocate_states(self, spec: DeltaSpec, num_slots: int, dtype: torch.dtype) -> States:
+        """Uninitialised. `dtype` is the matrices': float32, or on a GPU also the activations'."""
+        raise NotImplementedError
+
     @abstractmethod
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
         """Replaces each pending_token(i) with drawn[i], or with 0 where that is NO_TOKEN."""
@@ -111,12 +117,16 @@ class Kernels(ABC):
     def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
         """Multiplies activations or logits in place, then caps them as AttentionSpec says, and returns x."""
 
+    def multiply(self, x: Tensor, y: Tensor, columns: range, *, sigmoid: bool = False) -> Tensor:
+        """Multiplies x in place by those columns of y, or by their sigmoids. They are as many as x has, or one."""
+        raise NotImplementedError
+
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        """Adds norm(x) to the residual in place, and returns that."""
-        return self.add(residual, self.normalize(x, norm))
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm, *, factor: float = 1.0) -> Tensor:
+        """Makes the residual (residual + norm(x)) * factor in place, and returns it."""
+        return self.scale(self.add(residual, self.normalize(x, norm)), factor)
 
     @abstractmethod
     def linear(
@@ -155,9 +165,16 @@ class Kernels(ABC):
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         """Normalises and rotates queries and keys, stores keys and values, and attends.
 
-        `qkv` is [tokens, (num_heads + 2 * num_kv_heads) * head_size] and may be overwritten. The result is
-        [tokens, num_heads * head_size].
+        `qkv` is [tokens, sum(spec.widths)] and may be overwritten. The result is [tokens, num_heads * head_size].
         """
+
+    def recur(self, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
+        """Convolves, runs the delta rule from and into the slots of `batch.states`, normalises and gates.
+
+        A row of `qkvz` has every head's query, then their keys, values and gates. One of `steps` has each value head's
+        strength of writing, then each one's step of decay. The result is [tokens, num_value_heads * value_size].
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def mask(self, logits: Tensor, masks: Tensor, places: Tensor) -> None:

@@ -7,7 +7,7 @@ one token's place in the cache, `block * block_size + offset`.
 
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,8 @@ class Experts:
     activation: ExpertActivation
     num_chosen: int
     renormalised: bool  # the softmax of the router's scores is over the chosen experts, and not over all
+    router_norm: "Norm | None" = None  # for the router's input, in the place of the experts' own
+    scales: Tensor | None = None  # float32 [count]: each multiplies its expert's weight, after the softmax
 
     @property
     def count(self) -> int:
@@ -102,7 +104,10 @@ class Adapters(NamedTuple):
 
 @dataclass(frozen=True)
 class Norm:
-    """Normalisation over the last dimension: RMSNorm, or with `centered` LayerNorm."""
+    """Normalisation over the last dimension: RMSNorm, or with `centered` LayerNorm.
+
+    For `normalize` and `add_normalized`, a row may be several runs as long as the gain, each normalised on its own.
+    """
 
     gain: Tensor  # [size], of the activation dtype, as is the bias
     eps: float
@@ -116,14 +121,19 @@ class AttentionSpec:
 
     num_heads: int
     num_kv_heads: int  # divides num_heads; query head h reads key head h // (num_heads // num_kv_heads)
-    head_size: int  # even, at most 256
+    head_size: int  # even, at most 512
     scale: float
     # float32 [positions, rotated]: cosines, then sines. Channel i pairs with i + rotated / 2; the rest do not turn.
     rotary: Tensor | None = None
-    query_norm: Norm | None = None  # over each head, before the rotation; both or neither, and of the same kind
-    key_norm: Norm | None = None
+    query_norm: Norm | None = None  # over each head, before the rotation; of the same kind as the key's
+    key_norm: Norm | None = None  # goes with query_norm, unless there are no keys
+    normed_values: bool = False  # by an RMSNorm with no gain, and key_norm's eps
+    # With "qk", the values are the keys as they come. With "q", an earlier layer of the step has stored both.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+    gated: bool = False  # each head of queries is followed by as many gates, whose sigmoids multiply its result
     window: int | None = None  # a query at p sees only keys after p - window
     causal: bool = True  # otherwise it sees later keys too: those before p + window, or all
+    looks_ahead: bool = False  # though causal, it sees the later keys that Batch.ahead allows
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     sinks: Tensor | None = None  # float32 [num_heads]: one more score in each head's softmax, whose value is zero
     # An FP8 cache holds keys and values divided by these, which a checkpoint may have calibrated. Others ignore them.
@@ -133,6 +143,56 @@ class AttentionSpec:
     @property
     def group(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of a token's queries with their gates, its keys and its values, as they come."""
+        keys, values = (self.num_kv_heads * self.head_size * (part in self.projections) for part in "kv")
+        return self.num_heads * self.head_size * (1 + self.gated), keys, values
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """Everything between a Gated DeltaNet's projections and its output projection. reference/delta.py defines it."""
+
+    num_key_heads: int  # divides num_value_heads; value head h reads key head h // (num_value_heads // num_key_heads)
+    num_value_heads: int
+    key_size: int  # of a head; both sizes are at most 128
+    value_size: int
+    convolution: Tensor  # float32 [2 to 4, channels] over queries, keys and values; the last row meets the token itself
+    decay_rates: Tensor  # float32 [num_value_heads]
+    step_bias: Tensor  # the same
+    norm: Norm  # an RMSNorm over each head's result
+
+    @property
+    def group(self) -> int:
+        return self.num_value_heads // self.num_key_heads
+
+    @property
+    def head_channels(self) -> int:
+        """Those that one value head convolves: its query's, its key's and its own."""
+        return 2 * self.key_size + self.value_size
+
+
+class States(NamedTuple):
+    """One recurrent layer's *state slots*, in the layout of the kernels that allocated them. They may hold anything.
+
+    Each value head has its own copy of what its group's convolution needs, so that heads never meet.
+    """
+
+    matrices: Tensor  # [slots, num_value_heads, ...]: key_size * value_size numbers each
+    tails: Tensor  # [slots, num_value_heads, width - 1, head_channels]: the last tokens' inputs, as activations
+
+
+class StateSlots(NamedTuple):
+    """Where recurrent layers find and leave their states, as int32 tensors.
+
+    No sequence writes a slot that another sequence of the step reads or writes. Only its last token may overwrite the
+    slot that it read.
+    """
+
+    reads: Tensor  # [sequences] the state before its first token, from an earlier step; -1 is an empty past
+    writes: Tensor  # [tokens] where the state after each token goes, or -1
 
 
 class CacheKind(NamedTuple):
@@ -184,6 +244,8 @@ class Batch:
     has_prefill: bool  # whether any sequence may be other than decoding
     routing: Routing | None = None  # None where no token has an adapter
     shared: SharedPrefixes | None = None  # only a hint: it says nothing that the block table does not
+    states: StateSlots | None = None  # for a model with recurrent layers
+    ahead: Tensor | None = None  # [tokens] how many later tokens of its sequence, all in this step, are of its image
     memo: dict[Any, Any] = field(default_factory=dict)  # what kernels derive from the above, once for all layers
 
 

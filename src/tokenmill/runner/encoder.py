@@ -51,7 +51,9 @@ class EncoderRunner:
 
         def body() -> None:
             fields = {name: self._buffer[span] for name, span in self._layout(tokens)[0].items()}
-            batch = Batch(**fields, block_table=self._counting, has_prefill=True, routing=None, shared=None, memo={})
+            batch = Batch(
+                **fields, block_table=self._counting, has_prefill=True, routing=None, shared=None, states=None, memo={}
+            )
             hidden = self._model.embed(batch)
             for layer in self._model.layers:
                 hidden = layer(hidden, self._cache, batch)

@@ -125,7 +125,8 @@ class StepInputs:
         routing = self._routing(tokens).view(routing_words) if routed else None
         prefixes = SharedPrefixes(*map(fields.pop, SHARED_FIELDS))
         shared = prefixes if shares_prefixes else None
-        return Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, memo={}), sampled_tokens
+        batch = Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, states=None, memo={})
+        return batch, sampled_tokens
 
     def for_groups(self, batch: Batch) -> list[Batch]:
         """The batch as each group's layers are to see it."""

@@ -7,7 +7,7 @@ from tokenmill.kernels.cuda import batch_matmul, dense_matmul, matmul, prefill
 from tokenmill.kernels.operands import AttentionSpec, Batch, Experts, KVCache, Matrix, Norm
 from tokenmill.kernels.triton import TritonKernels, attention
 from tokenmill.kernels.triton.ending import Ending
-from tokenmill.kernels.triton.experts.choice import choose, combine
+from tokenmill.kernels.triton.experts.choice import combine
 
 
 class CudaKernels(TritonKernels):
@@ -26,8 +26,8 @@ class CudaKernels(TritonKernels):
         card, are_plain = self.card, experts.up.encoding is None or self._multiplies_in_fp8(experts.up)
         if not matmul.suits_experts(card, x, experts, are_plain=are_plain):
             return super().mix_experts(x, experts, batch, norm=norm, residual=residual)
-        x, norm = self._with_foldable_norm(x, norm)
-        choice = choose(card, self.logits(x, experts.router, norm=norm), experts, batch.slots)
+        given, (x, norm) = x, self._with_foldable_norm(x, norm)
+        choice = self._choose_experts(given, x, norm, experts, batch)
         return combine(card, matmul.multiply_experts(card, x, experts, norm, choice.experts), choice, residual)
 
     def _with_foldable_norm(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:

@@ -38,7 +38,13 @@ class Version(NamedTuple):
 
 
 def suits(card: Card, tokens: int, spec: AttentionSpec) -> bool:
-    is_plain = spec.causal and spec.window is None and spec.soft_cap is None and spec.head_size in (64, 128)
+    is_plain = (
+        spec.causal
+        and not spec.looks_ahead
+        and spec.window is None
+        and spec.soft_cap is None
+        and spec.head_size in (64, 128)
+    )
     is_long = tokens * spec.num_heads >= MIN_TILES_PER_MULTIPROCESSOR * ROWS * card.multiprocessors
     return card.capability == 90 and is_plain and is_long
 

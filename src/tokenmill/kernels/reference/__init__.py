@@ -13,16 +13,18 @@ from tokenmill.kernels.operands import (
     AdapterSlots,
     AttentionSpec,
     Batch,
+    DeltaSpec,
     Draws,
     Experts,
     Factors,
     KVCache,
     Matrix,
     Norm,
+    States,
 )
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.kernels.reference import adapters as low_rank
-from tokenmill.kernels.reference import attention, quantised, sampling
+from tokenmill.kernels.reference import attention, delta, quantised, sampling
 from tokenmill.kernels.reference.activations import activated
 from tokenmill.kernels.reference.experts import mix
 from tokenmill.kernels.reference.norm import normalized
@@ -69,6 +71,9 @@ class ReferenceKernels(Kernels):
         keys, values = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
         return KVCache(keys, values, block_size)
 
+    def allocate_states(self, spec: DeltaSpec, num_slots: int, dtype: torch.dtype) -> States:
+        return delta.allocate(spec, num_slots, dtype, like=spec.norm.gain)
+
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
         looked_up = drawn[(-1 - token_ids).clamp(min=0)].clamp(min=0)
         token_ids.copy_(torch.where(token_ids < 0, looked_up, token_ids))
@@ -88,8 +93,12 @@ class ReferenceKernels(Kernels):
     def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
         return x.mul_(factor) if soft_cap is None else x.copy_((x.float() * (factor / soft_cap)).tanh() * soft_cap)
 
+    def multiply(self, x: Tensor, y: Tensor, columns: range, *, sigmoid: bool = False) -> Tensor:
+        factors = y[:, columns.start : columns.stop].float()
+        return x.mul_(factors.sigmoid() if sigmoid else factors)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return normalized(x, norm).to(x.dtype)
+        return normalized(x.view(-1, len(norm.gain)), norm).view(x.shape).to(x.dtype)
 
     def linear(
         self,
@@ -121,11 +130,15 @@ class ReferenceKernels(Kernels):
     def mix_experts(
         self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        mixed = mix(x if norm is None else self.normalize(x, norm), experts)
+        normed = x if norm is None else self.normalize(x, norm)
+        mixed = mix(normed, normed if experts.router_norm is None else self.normalize(x, experts.router_norm), experts)
         return mixed.to(x.dtype) if residual is None else residual.add_(mixed)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(qkv, spec, cache, batch)
+
+    def recur(self, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
+        return delta.recur(qkvz, steps, spec, states, batch)
 
     def mask(self, logits: Tensor, masks: Tensor, places: Tensor) -> None:
         bits = masks[places.clamp(min=0), :, None] >> torch.arange(32, dtype=torch.int32, device=self.device) & 1

@@ -13,18 +13,14 @@ Slots = tuple[Tensor, slice, Tensor]  # blocks, every head, and offsets in the b
 
 def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
     heads = qkv.view(len(qkv), -1, spec.head_size)
-    queries, keys, values = torch.split(heads, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+    queries, keys, values = torch.split(heads, [width // spec.head_size for width in spec.widths], dim=1)
+    queries, gates = (queries[:, ::2], queries[:, 1::2]) if spec.gated else (queries, None)
     angles = None if spec.rotary is None else spec.rotary[batch.positions]
     queries = _prepared(queries, spec.query_norm, angles)
-    keys = _prepared(keys, spec.key_norm, angles)
-    # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
-    keys, values = keys.where(values.isfinite(), torch.nan), values.where(values.isfinite(), 0.0)
+    if spec.projections != "q":
+        _store_new(_prepared(keys, spec.key_norm, angles), values if values.numel() else keys, spec, cache, batch)
 
-    live = batch.slots >= 0
-    blocks, offsets = batch.slots[live] // cache.block_size, batch.slots[live] % cache.block_size
-    _store(cache.keys, (blocks, slice(None), offsets), keys[live], spec.key_scale)
-    _store(cache.values, (blocks, slice(None), offsets), values[live], spec.value_scale)
-
+    ahead = batch.ahead if spec.looks_ahead and batch.ahead is not None else torch.zeros_like(batch.slots)
     out = torch.zeros_like(queries)
     starts, lengths = batch.query_starts.tolist(), batch.context_lengths.tolist()
     for sequence, table_start in enumerate(batch.table_starts.tolist()):
@@ -32,8 +28,21 @@ def attend(qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Te
         for first in range(starts[sequence], end, QUERIES_AT_ONCE):
             rows = slice(first, min(first + QUERIES_AT_ONCE, end))
             position = length - (end - first)
-            out[rows] = _attend_run(queries[rows], position, length, batch.block_table[table_start:], spec, cache)
-    return out.flatten(1).to(qkv.dtype)
+            blocks = batch.block_table[table_start:]
+            out[rows] = _attend_run(queries[rows], position, ahead[rows], length, blocks, spec, cache)
+    return (out if gates is None else out * gates.float().sigmoid()).flatten(1).to(qkv.dtype)
+
+
+def _store_new(keys: Tensor, values: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> None:
+    if spec.normed_values:
+        assert spec.key_norm is not None
+        values = normalized(values, Norm(values.new_ones(spec.head_size), spec.key_norm.eps))
+    # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
+    keys, values = keys.where(values.isfinite(), torch.nan), values.where(values.isfinite(), 0.0)
+    live = batch.slots >= 0
+    blocks, offsets = batch.slots[live] // cache.block_size, batch.slots[live] % cache.block_size
+    _store(cache.keys, (blocks, slice(None), offsets), keys[live], spec.key_scale)
+    _store(cache.values, (blocks, slice(None), offsets), values[live], spec.value_scale)
 
 
 def _prepared(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
@@ -65,18 +74,18 @@ def _load(part: Tensor, where: Slots, scale: float) -> Tensor:
 
 
 def _attend_run(
-    queries: Tensor, position: int, length: int, blocks: Tensor, spec: AttentionSpec, cache: KVCache
+    queries: Tensor, position: int, ahead: Tensor, length: int, blocks: Tensor, spec: AttentionSpec, cache: KVCache
 ) -> Tensor:
     """Consecutive queries, the first at `position`, of a sequence that has `length` tokens in the cache."""
     behind = spec.window or length
-    ahead = 1 if spec.causal else behind
+    positions = torch.arange(position, position + len(queries), device=queries.device)
+    last_seen = positions + (ahead if spec.causal else behind - 1)
     # Only slots that some query sees are read: any other may hold NaN, which a zero weight would not cancel.
-    end = min(position + len(queries) - 1 + ahead, length)
+    end = min(int(last_seen.max()) + 1, length)
     seen = torch.arange(max(position - behind + 1, 0), end, device=queries.device)
     where = blocks[seen // cache.block_size], slice(None), seen % cache.block_size
     keys, values = _load(cache.keys, where, spec.key_scale), _load(cache.values, where, spec.value_scale)
-    distance = torch.arange(position, position + len(queries), device=queries.device)[:, None] - seen
-    visible = (distance < behind) & (-distance < ahead)
+    visible = (positions[:, None] - seen < behind) & (seen <= last_seen[:, None])
     grouped = queries.reshape(len(queries), spec.num_kv_heads, spec.group, spec.head_size)
     scores = torch.einsum("qhgc,khc->hgqk", grouped * spec.scale, keys)
     if spec.soft_cap is not None:

@@ -15,12 +15,12 @@ def choose(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     scores = F.linear(x.float(), router.data.float(), None if router.bias is None else router.bias.float())
     chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : experts.num_chosen]
     weights = scores.gather(1, chosen).softmax(1) if experts.renormalised else scores.softmax(1).gather(1, chosen)
-    return chosen, weights
+    return chosen, weights if experts.scales is None else weights * experts.scales[chosen]
 
 
-def mix(x: Tensor, experts: Experts) -> Tensor:
+def mix(x: Tensor, router_input: Tensor, experts: Experts) -> Tensor:
     """In float32."""
-    chosen, weights = choose(x, experts)
+    chosen, weights = choose(router_input, experts)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(chosen.flatten().tolist())):
         tokens, places = torch.where(chosen == expert)

@@ -11,15 +11,26 @@ from torch import Tensor
 
 from tokenmill.config.model import Activation
 from tokenmill.kernels.interface import Recorder
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, Draws, Experts, KVCache, Matrix, Norm
+from tokenmill.kernels.operands import (
+    Adapters,
+    AttentionSpec,
+    Batch,
+    DeltaSpec,
+    Draws,
+    Experts,
+    KVCache,
+    Matrix,
+    Norm,
+    States,
+)
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.reference.quantised import STEP
 from tokenmill.kernels.triton import adapters as low_rank
-from tokenmill.kernels.triton import attention, codes, matmul, rowwise, sampling
+from tokenmill.kernels.triton import attention, codes, delta, matmul, rowwise, sampling
 from tokenmill.kernels.triton.card import Card
 from tokenmill.kernels.triton.ending import Ending, end
 from tokenmill.kernels.triton.experts import grouped
-from tokenmill.kernels.triton.experts.choice import choose, combine
+from tokenmill.kernels.triton.experts.choice import Choice, choose, combine
 from tokenmill.kernels.triton.graphs import GraphRecorder
 
 # With more, unpacking a quantised matrix for the moment costs less than cuBLAS then gains.
@@ -69,11 +80,14 @@ class TritonKernels(ReferenceKernels):
     def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
         return rowwise.scale(self.card, x, factor, soft_cap)
 
+    def multiply(self, x: Tensor, y: Tensor, columns: range, *, sigmoid: bool = False) -> Tensor:
+        return rowwise.multiply(self.card, x, y, columns.start, run=len(columns), stride=0, sigmoid=sigmoid)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalize(self.card, x, norm)
 
-    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.add_normalized(self.card, residual, x, norm)
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm, *, factor: float = 1.0) -> Tensor:
+        return rowwise.add_normalized(self.card, residual, x, norm, factor)
 
     def linear(
         self,
@@ -95,8 +109,8 @@ class TritonKernels(ReferenceKernels):
     def mix_experts(
         self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        card, x = self.card, self._normalized(x, norm)
-        choice = choose(card, self.logits(x, experts.router), experts, batch.slots)
+        card, given, x = self.card, x, self._normalized(x, norm)
+        choice = self._choose_experts(given, x, None, experts, batch)
         groups = grouped.group(card, choice.experts, experts.count)
         for stack, activation in (experts.up, experts.activation), (experts.down, None):
             x, scales = rowwise.round_to_fp8(card, x, None) if self._multiplies_in_fp8(stack) else (x, None)
@@ -106,6 +120,9 @@ class TritonKernels(ReferenceKernels):
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch) -> Tensor:
         return attention.attend(self.card, qkv, spec, cache, batch)
 
+    def recur(self, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
+        return delta.recur(self.card, qkvz, steps, spec, states, batch)
+
     def mask(self, logits: Tensor, masks: Tensor, places: Tensor) -> None:
         rowwise.mask(self.card, logits, masks, places)
 
@@ -114,6 +131,11 @@ class TritonKernels(ReferenceKernels):
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return rowwise.log_softmax(self.card, logits)
+
+    def _choose_experts(self, given: Tensor, x: Tensor, norm: Norm | None, experts: Experts, batch: Batch) -> Choice:
+        """`norm` of `x` is the experts' input. A router with a norm of its own starts from `given`."""
+        x, norm = (x, norm) if experts.router_norm is None else (given, experts.router_norm)
+        return choose(self.card, self.logits(x, experts.router, norm=norm), experts, batch.slots)
 
     def _adapt_and_multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, ending: Ending, adapters: Adapters | None

@@ -83,6 +83,36 @@ def scale(card: Card, x: Tensor, factor: float, soft_cap: float | None) -> Tenso
     return x
 
 
+@triton.jit(do_not_specialize=["first"])
+def _multiply(
+    X, Y, first, SIZE: tl.constexpr, Y_SIZE: tl.constexpr, RUN: tl.constexpr, STRIDE: tl.constexpr,
+    SIGMOID: tl.constexpr, SPAN: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    release_next(DEPENDENT)
+    await_inputs(DEPENDENT)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    y = tl.load(Y + row * Y_SIZE + first + column // RUN * STRIDE + column % RUN, column < SIZE).to(tl.float32)
+    x = tl.load(X + row * SIZE + column, column < SIZE).to(tl.float32)
+    tl.store(X + row * SIZE + column, x * (tl.sigmoid(y) if SIGMOID else y), column < SIZE)
+
+
+def multiply(card: Card, x: Tensor, y: Tensor, first: int, *, run: int, stride: int, sigmoid: bool) -> Tensor:
+    """Each `run` columns of x meet as many of y, which begin `stride` apart from column `first` on."""
+    card.launch(
+        _multiply,
+        (len(x), triton.cdiv(x.shape[1], SPAN)),
+        *(x, y, first),
+        SIZE=x.shape[1],
+        Y_SIZE=y.shape[1],
+        RUN=run,
+        STRIDE=stride,
+        SIGMOID=sigmoid,
+        SPAN=SPAN,
+        DEPENDENT=card.has_dependent_launch,
+    )
+    return x
+
+
 @triton.jit
 def _normalize(
     X,
@@ -91,10 +121,10 @@ def _normalize(
     OUT,
     SCALES,
     eps,
+    factor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
-    ADDS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
     release_next(DEPENDENT)
@@ -115,13 +145,13 @@ def _normalize(
         scale = tl.maximum(tl.max(tl.abs(x)), 1e-20) / FP8_MAX
         tl.store(SCALES + tl.program_id(0), scale)
         x *= 1 / scale
-    if ADDS:
-        x += tl.load(OUT + at, live, 0.0).to(tl.float32)
+    if factor is not None:
+        x = (x + tl.load(OUT + at, live, 0.0).to(tl.float32)) * factor
     tl.store(OUT + at, x, live)
 
 
-def add_normalized(card: Card, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
-    return _launch_normalize(card, x, norm, residual, None, adds=True)
+def add_normalized(card: Card, residual: Tensor, x: Tensor, norm: Norm, factor: float) -> Tensor:
+    return _launch_normalize(card, x, norm, residual, None, float(factor))
 
 
 def normalize(card: Card, x: Tensor, norm: Norm) -> Tensor:
@@ -135,17 +165,18 @@ def round_to_fp8(card: Card, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tens
 
 
 def _launch_normalize(
-    card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, *, adds: bool = False
+    card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, factor: float | None = None
 ) -> Tensor:
-    padded = triton.next_power_of_2(x.shape[1])
+    """With a `factor`, it adds to `out`, and multiplies the sum."""
+    size = len(norm.gain) if norm else x.shape[1]
+    padded = triton.next_power_of_2(size)
     card.launch(
         _normalize,
-        (len(x),),
-        *(x, norm and norm.gain, norm and norm.bias, out, scales, norm.eps if norm else 0.0),
-        SIZE=x.shape[1],
+        (x.numel() // size,),
+        *(x, norm and norm.gain, norm and norm.bias, out, scales, norm.eps if norm else 0.0, factor),
+        SIZE=size,
         PADDED=padded,
         CENTERED=norm is not None and norm.centered,
-        ADDS=adds,
         DEPENDENT=card.has_dependent_launch,
         num_warps=min(max(padded // 512, 1), 16),
     )

@@ -11,12 +11,20 @@ from tokenmill.kernels.triton.attention.heads import prepare_heads
 from tokenmill.kernels.triton.attention.prefill import attend_runs
 from tokenmill.kernels.triton.attention.work import Queries
 from tokenmill.kernels.triton.card import Card
+from tokenmill.kernels.triton.rowwise import multiply
 
 AttendRuns = Callable[[Card, Tensor, Queries, AttentionSpec, KVCache, Batch], None]
 
 
 def attend(
     card: Card, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch, attend_prompts: AttendRuns = attend_runs
+) -> Tensor:
+    out, size = _attend_ungated(card, qkv, spec, cache, batch, attend_prompts), spec.head_size
+    return multiply(card, out, qkv, size, run=size, stride=2 * size, sigmoid=True) if spec.gated else out
+
+
+def _attend_ungated(
+    card: Card, qkv: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch, attend_prompts: AttendRuns
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), spec.num_heads * spec.head_size)
     prefilling = Queries(batch.query_starts, batch.context_lengths, batch.table_starts, batch.num_decoding)

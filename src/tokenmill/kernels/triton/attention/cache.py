@@ -80,7 +80,7 @@ def to_meet_cache(queries, MANTISSA: tl.constexpr):
 
 
 @triton.jit
-def _widened(codes, MANTISSA: tl.constexpr):
+def widened(codes, MANTISSA: tl.constexpr):
     if MANTISSA == 0:
         numbers = codes
     elif codes.dtype != tl.uint8:
@@ -117,7 +117,7 @@ def load_tile(
     live = channel < SIZE
     if MASKED:
         live = live & wanted[:, None]
-    return _widened(tl.load(KEYS + at, live, 0.0), MANTISSA), _widened(tl.load(VALUES + at, live, 0.0), MANTISSA)
+    return widened(tl.load(KEYS + at, live, 0.0), MANTISSA), widened(tl.load(VALUES + at, live, 0.0), MANTISSA)
 
 
 @triton.jit

@@ -21,8 +21,9 @@ from tokenmill.kernels.triton.attention.cache import (
     prefetch,
     store_heads,
     to_meet_cache,
+    widened,
 )
-from tokenmill.kernels.triton.attention.heads import head_arguments, head_factors, prepared_heads, with_faults_in_key
+from tokenmill.kernels.triton.attention.heads import head_arguments, head_factors, prepared_heads, prepared_pairs
 from tokenmill.kernels.triton.attention.softmax import (
     NO_SCORE,
     Tiling,
@@ -49,6 +50,8 @@ def choose_strategy(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: 
     padded = padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Strategy(Tiling(ROWS, 16, 4, 1), 4, 64, preload=False)
+    if padded > 256:
+        return Strategy(Tiling(ROWS, 32 if card.has_room else 16, 8, 3), min(sequences, 2), 64, preload=False)
     wide = Tiling(ROWS, 64 if padded <= 128 else 32, 4, 5 if card.has_room else 3)
     if cache.is_fp8:  # widening takes time, so more programs must be waiting for memory
         return Strategy(wide, 3, 128, preload=False)
@@ -65,6 +68,7 @@ def _decode(
     SINKS, eps, scale, key_scale, value_scale, CAP: tl.constexpr, MANTISSA: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    NORMED_VALUES: tl.constexpr, PROJECTIONS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     MERGE_ROWS: tl.constexpr, MERGE_PARTS: tl.constexpr, PRELOAD: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One part of one sequence, for up to ROWS query heads of one key head."""
@@ -97,20 +101,24 @@ def _decode(
         prefetch(KEYS, VALUES, blocks, kv_head, start, end, KV_HEADS, BLOCK, SIZE, PADDED)
     await_inputs(DEPENDENT)
 
-    QKV += sequence.to(tl.int64) * (HEADS + 2 * KV_HEADS) * SIZE  # a decoding sequence's index is its token's
-    new_key = QKV + (HEADS + kv_head) * SIZE + tl.zeros((1, 1), tl.int32)
-    value = tl.load(new_key + KV_HEADS * SIZE + channel, channel < SIZE, 0.0)
+    QKV += sequence.to(tl.int64) * WIDTH  # a decoding sequence's index is its token's
     queries = prepared_heads(
-        QKV + head * SIZE, row < GROUP, q_straight, q_crossed, q_offset, eps, SIZE, PADDED, PAIRS, NORM
+        QKV + head * STRIDE, row < GROUP, q_straight, q_crossed, q_offset, eps, SIZE, PADDED, PAIRS, NORM
     )
-    key = prepared_heads(new_key, True, k_straight, k_crossed, k_offset, eps, SIZE, PADDED, PAIRS, NORM)
-    key, value = with_faults_in_key(key, value)
 
     # The last part, which is the shortest, stores the new key and value, and begins its softmax with them.
     is_last = part == parts - 1
     at = cache_offset(slot // BLOCK, kv_head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
-    key = store_heads(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE), key_scale, MANTISSA)
-    value = store_heads(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE), value_scale, MANTISSA)
+    if PROJECTIONS == "q":
+        key = widened(tl.load(KEYS + at, channel < SIZE, 0.0), MANTISSA).to(tl.float32)
+        value = widened(tl.load(VALUES + at, channel < SIZE, 0.0), MANTISSA).to(tl.float32)
+    else:
+        key, value = prepared_pairs(
+            QKV + HEADS * STRIDE + kv_head * SIZE + tl.zeros((1, 1), tl.int32), True, k_straight, k_crossed, k_offset,
+            eps, KV_HEADS, SIZE, PADDED, PAIRS, NORM, NORMED_VALUES, PROJECTIONS,
+        )  # fmt: skip
+        key = store_heads(KEYS + at, key, is_last & (first_row == 0) & (channel < SIZE), key_scale, MANTISSA)
+        value = store_heads(VALUES + at, value, is_last & (first_row == 0) & (channel < SIZE), value_scale, MANTISSA)
     queries, scale = to_meet_cache(queries, MANTISSA), scale * key_scale
     top = tl.where(is_last, capped(tl.sum(queries.to(tl.float32) * key, 1), scale, CAP, True) * scale, NO_SCORE)
     total = tl.zeros((ROWS,), tl.float32) + is_last.to(tl.float32)

@@ -30,6 +30,10 @@ def head_arguments(spec: AttentionSpec, batch: Batch) -> dict[str, Any]:
         "KEY_BIAS": key and key.bias,
         "eps": query.eps if query else 0.0,
         "NORM": ("layer" if query.centered else "rms") if query else "none",
+        "NORMED_VALUES": spec.normed_values,
+        "PROJECTIONS": spec.projections,
+        "WIDTH": sum(spec.widths),
+        "STRIDE": spec.head_size * (1 + spec.gated),  # from one query to the next
     }
 
 
@@ -86,8 +90,18 @@ def prepared_heads(
 
 
 @triton.jit
-def with_faults_in_key(key, value):
-    """A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value."""
+def prepared_pairs(
+    keys, live, straight, crossed, offset, eps, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    PAIRS: tl.constexpr, NORM: tl.constexpr, NORMED_VALUES: tl.constexpr, PROJECTIONS: tl.constexpr,
+):  # fmt: skip
+    """The keys at the [rows, 1] pointers `keys`, and their values, as they are to be stored."""
+    channel = tl.arange(0, PADDED)[None, :]
+    value = tl.load(keys + (KV_HEADS * SIZE if PROJECTIONS == "qkv" else 0) + channel, live & (channel < SIZE), 0.0)
+    key = prepared_heads(keys, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
+    if NORMED_VALUES:
+        wide = value.to(tl.float32)
+        value = (wide * tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + eps)[:, None]).to(value.dtype)
+    # A mask can hide a NaN key from earlier tokens, whose blocks other requests may share, but not a NaN value.
     is_finite = tl.abs(value) < float("inf")
     return tl.where(is_finite, key, float("nan")), tl.where(is_finite, value, 0.0)
 
@@ -97,7 +111,8 @@ def _prepare_heads(
     QKV, QUERIES, KEYS, VALUES, FIRST_TOKEN, POSITIONS, SLOTS, ROTARY, QUERY_GAIN, QUERY_BIAS, KEY_GAIN, KEY_BIAS,
     eps, key_scale, value_scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    MANTISSA: tl.constexpr, PAIRS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
+    MANTISSA: tl.constexpr, PAIRS: tl.constexpr, NORM: tl.constexpr, NORMED_VALUES: tl.constexpr,
+    PROJECTIONS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One token, ROWS heads at a time."""
     release_next(DEPENDENT)
@@ -107,7 +122,7 @@ def _prepare_heads(
     if (slot < 0) | (token < (0 if FIRST_TOKEN is None else tl.load(FIRST_TOKEN))):
         return
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    QKV += token * (HEADS + 2 * KV_HEADS) * SIZE
+    QKV += token * WIDTH
     position = tl.load(POSITIONS + token)
     channel = tl.arange(0, PADDED)[None, :]
 
@@ -115,17 +130,17 @@ def _prepare_heads(
     for first in range(0, HEADS, ROWS):
         head = first + tl.arange(0, ROWS)[:, None]
         live = head < HEADS
-        query = prepared_heads(QKV + head * SIZE, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
+        query = prepared_heads(QKV + head * STRIDE, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
         tl.store(QUERIES + (token * HEADS + head) * SIZE + channel, query, live & (channel < SIZE))
 
     straight, crossed, offset = head_factors(ROTARY, position, KEY_GAIN, KEY_BIAS, SIZE, PADDED, PAIRS)
-    for first in range(0, KV_HEADS, ROWS):
+    for first in range(0, 0 if PROJECTIONS == "q" else KV_HEADS, ROWS):
         head = first + tl.arange(0, ROWS)[:, None]
         live = head < KV_HEADS
-        keys = QKV + (HEADS + head) * SIZE
-        key = prepared_heads(keys, live, straight, crossed, offset, eps, SIZE, PADDED, PAIRS, NORM)
-        value = tl.load(keys + KV_HEADS * SIZE + channel, live & (channel < SIZE))
-        key, value = with_faults_in_key(key, value)
+        key, value = prepared_pairs(
+            QKV + HEADS * STRIDE + head * SIZE, live, straight, crossed, offset, eps,
+            KV_HEADS, SIZE, PADDED, PAIRS, NORM, NORMED_VALUES, PROJECTIONS,
+        )  # fmt: skip
         at = cache_offset(slot // BLOCK, head, slot % BLOCK, KV_HEADS, BLOCK, SIZE) + channel
         store_heads(KEYS + at, key, live & (channel < SIZE), key_scale, MANTISSA)
         store_heads(VALUES + at, value, live & (channel < SIZE), value_scale, MANTISSA)
@@ -150,7 +165,7 @@ def prepare_heads(
         FIRST_TOKEN=first_token,
         ROWS=8,
         DEPENDENT=card.has_dependent_launch,
-        num_warps=2,
+        num_warps=2 if spec.head_size <= 256 else 4,
         **cache_arguments(card, spec, cache),
         **head_arguments(spec, batch),
     )

@@ -41,6 +41,8 @@ def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KV
     padded = padded_size(spec)
     if not card.multiplies_on_tensor_cores(dtype):
         return Tiling(32 if padded <= 64 else 16, 16, 4, 1)
+    if padded > 256:
+        return Tiling(32, 32, 8, 3) if card.has_room else Tiling(16, 16, 4, 2)
     if padded > 128:
         return Tiling(64, 32, 8, 3 if card.has_room else 2)
     if card.deterministic:  # most of its work is decoding, which wants many small tiles on their way
@@ -51,7 +53,8 @@ def choose_tiling(card: Card, spec: AttentionSpec, dtype: torch.dtype, cache: KV
 
 @triton.jit
 def _attend_part(
-    queries, position, KEYS, VALUES, blocks, kv_head, start, stop, first, first_shared, shared, end, scale,
+    queries, position, last_seen, KEYS, VALUES, blocks, kv_head, start, stop,
+    first, first_shared, shared, end, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, MANTISSA: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -72,9 +75,9 @@ def _attend_part(
                 stretch != 1,
             )  # fmt: skip
             seen = tile + tl.arange(0, TILE)[None, :]
-            visible = (seen <= position) if CAUSAL else (seen < end)
+            visible = (seen <= last_seen) if CAUSAL else (seen < end)
             if WINDOW > 0:
-                visible = visible & (tl.abs(position - seen) < WINDOW)
+                visible = visible & ((position - seen if CAUSAL else tl.abs(position - seen)) < WINDOW)
             weighted, top, total = accumulate(
                 weighted, top, total, queries, keys, values, visible, scale, CAP, stretch != 1
             )
@@ -85,7 +88,7 @@ def _attend_part(
 @triton.jit
 def _prefill(
     QUERIES, LOG_TOTALS, KEYS, VALUES, WORK, ARRIVALS, PARTIALS, PARTIAL_SUMS,
-    STARTS, CONTEXT_LENGTHS, TABLE_STARTS, MEMBERS, BLOCK_TABLE, SINKS, scale, key_scale, value_scale,
+    STARTS, CONTEXT_LENGTHS, TABLE_STARTS, MEMBERS, BLOCK_TABLE, SINKS, AHEAD, scale, key_scale, value_scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     MANTISSA: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     CAP: tl.constexpr, SPANS: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -116,8 +119,11 @@ def _prefill(
     position = num_cached + row[:, None] // GROUP
     first_position, last_position = num_cached + first_row // GROUP, num_cached + (first_row + ROWS - 1) // GROUP
     first, first_shared = first_visible(first_position, WINDOW), first_visible(last_position, WINDOW)
-    shared, end = length, length
-    if CAUSAL:
+    last_seen, shared, end = position, length, length
+    if AHEAD is not None:
+        last_seen += tl.load(AHEAD + token, is_query, 0)[:, None]
+        shared, end = first_position + 1, tl.minimum(tl.max(last_seen) + 1, length)
+    elif CAUSAL:
         shared, end = first_position + 1, tl.minimum(last_position + 1, length)
     elif WINDOW > 0:
         shared, end = tl.minimum(first_position + WINDOW, length), tl.minimum(last_position + WINDOW, length)
@@ -128,7 +134,7 @@ def _prefill(
         first_span = span_of(run_first) + part
         for span in range(first_span, tl.where(parts > 1, first_span, span_of(end - 1)) + 1):
             more_weighted, more_top, more_total = _attend_part(
-                queries, position, KEYS, VALUES, blocks, kv_head, span_start(span), span_start(span + 1),
+                queries, position, last_seen, KEYS, VALUES, blocks, kv_head, span_start(span), span_start(span + 1),
                 first, first_shared, shared, end, scale * key_scale,
                 KV_HEADS, SIZE, BLOCK, MANTISSA, CAP, WINDOW, CAUSAL, TILE,
             )  # fmt: skip
@@ -137,7 +143,8 @@ def _prefill(
         keys_each = tl.cdiv(num_cached - run_first, parts * TILE) * TILE
         start = run_first // TILE * TILE + part * keys_each
         weighted, top, total = _attend_part(
-            queries, position, KEYS, VALUES, blocks, kv_head, start, tl.where(part < parts - 1, start + keys_each, end),
+            queries, position, last_seen, KEYS, VALUES, blocks, kv_head,
+            start, tl.where(part < parts - 1, start + keys_each, end),
             first, first_shared, shared, end, scale * key_scale,
             KV_HEADS, SIZE, BLOCK, MANTISSA, CAP, WINDOW, CAUSAL, TILE,
         )  # fmt: skip
@@ -220,6 +227,7 @@ def attend_runs(
         MEMBERS=runs.members,
         BLOCK_TABLE=batch.block_table,
         SINKS=spec.sinks if runs.members is None else None,  # for a shared prefix, decode adds them
+        AHEAD=batch.ahead if spec.looks_ahead and runs.members is None else None,
         WINDOW=window,
         CAUSAL=spec.causal and runs.members is None,
         ROWS=tiling.rows,

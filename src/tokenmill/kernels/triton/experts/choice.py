@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 @triton.jit
 def _choose(
-    SCORES, SLOTS, EXPERTS, WEIGHTS,
+    SCORES, SCALES, SLOTS, EXPERTS, WEIGHTS,
     COUNT: tl.constexpr, PADDED: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -39,6 +39,8 @@ def _choose(
         keys, places = tl.where(is_best, TAKEN, keys), tl.where(is_best, place, places)
     weights = tl.exp(scores - tl.max(scores))
     weights /= tl.sum(tl.where(places >= 0, weights, 0.0) if RENORMALISED else weights)
+    if SCALES is not None:
+        weights *= tl.load(SCALES + expert, expert < COUNT)
     tl.store(EXPERTS + token * CHOSEN + places, tl.where(is_padding, -1, expert), places >= 0)
     tl.store(WEIGHTS + token * CHOSEN + places, weights, places >= 0)
 
@@ -49,7 +51,7 @@ def choose(card: Card, scores: Tensor, experts: Experts, slots: Tensor) -> Choic
     card.launch(
         _choose,
         (len(scores),),
-        *(scores, slots, *choice),
+        *(scores, experts.scales, slots, *choice),
         COUNT=experts.count,
         PADDED=max(triton.next_power_of_2(experts.count), 32),
         CHOSEN=experts.num_chosen,
