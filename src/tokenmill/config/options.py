@@ -27,7 +27,7 @@ _POOLER = replace(
     normalise=lambda value: kinds.MAPPING_OR_JSON.normalise(vars(value) if isinstance(value, PoolerConfig) else value),
 )
 _PARSERS = kinds.choice(
-    "auto", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "mistral", "olmo3", "openai_gptoss", "qwen3"
+    "auto", "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "kimi_k2", "mistral", "olmo3", "openai_gptoss", "qwen3"
 )
 REASONING_PARSER = replace(_PARSERS, normalise=lambda value: None if value == "" else _PARSERS.normalise(value))
 
@@ -178,6 +178,12 @@ class EngineArgs(Arguments):
         "auto",
         "The type of cached keys and values. FP8 holds twice the tokens, less exactly. "
         "With auto it is dtype, and naming a wider type only checks that it is that one.",
+    )
+    mamba_ssm_cache_dtype: Literal["auto"] | DTypeName = option(
+        _DTYPE,
+        "auto",
+        "The type of recurrent layers' states: float32, or on a GPU also dtype, which halves their size. "
+        "With auto, a GPU takes the checkpoint's mamba_ssm_dtype, or else dtype.",
     )
     block_size: int | None = option(
         kinds.integer(1, 2**16),

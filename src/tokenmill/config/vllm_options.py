@@ -150,10 +150,10 @@ _ignore(
     allowed_local_media_path="",
 )
 _ignore(
-    "it concerns recurrent layers, and no supported model has them",
+    "it tunes vLLM's recurrent layers",
     switches="enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm",
     values="""mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_philox_rounds mamba_prefill_backend
-    mamba_cache_mode mamba_ssm_cache_dtype mamba_ssu_algorithm replayssm_buffer_len""",
+    mamba_cache_mode mamba_ssu_algorithm replayssm_buffer_len""",
 )
 _ignore(
     "only `tokenmill serve` reads it",
