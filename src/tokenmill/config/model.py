@@ -60,6 +60,8 @@ class Borrowed:
 
     config_json: str  # with the overrides applied
     remote_code: tuple[tuple[str, str, str], ...] = ()  # each a key of auto_map, a folder, and module.Class in that
+
+
 class RecurrentConfig:
     """Gated DeltaNet, as DeltaSpec defines it."""
 

@@ -9,10 +9,14 @@ from torch import Tensor
 
 from tokenmill.kernels.operands import Batch, DeltaSpec, States
 from tokenmill.kernels.triton.card import Card
-from tokenmill.kernels.triton.delta.scan import scan
+from tokenmill.kernels.triton.delta.scan import convolve, scan
 from tokenmill.kernels.triton.delta.step import step
 
 MAX_STEPPED = 16  # tokens of a sequence, where there is a choice
+# A step is padded with many empty sequences, and a program for each would take longer than the work. So a head has at
+# most this many programs, which take the sequences in turn.
+STEPPING_PROGRAMS, SCANNING_PROGRAMS = 128, 16
+CONVOLVING_PROGRAMS = 8  # for each of those that scan
 
 
 def recur(card: Card, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
@@ -20,23 +24,19 @@ def recur(card: Card, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: Stat
     out = qkvz.new_empty(len(qkvz), spec.num_value_heads * spec.value_size)
     # The scan rounds otherwise than the steps, so with it a result would depend on the chunking.
     scans = batch.has_prefill and card.multiplies_on_tensor_cores(qkvz.dtype) and not card.deterministic
-    grid = (spec.num_value_heads * len(batch.context_lengths),)
-    tensors = (qkvz, steps, out, *states, batch.query_starts, *batch.states)
-    weights = (spec.convolution, spec.decay_rates, spec.step_bias, spec.norm.gain, spec.norm.eps)
+    heads, sequences = spec.num_value_heads, len(batch.context_lengths)
+    bounds = (sequences, MAX_STEPPED if scans else len(qkvz))
+    weights = (spec.decay_rates, spec.step_bias, spec.norm.gain, spec.norm.eps)
+    arguments = (qkvz, steps, out, *states, batch.query_starts, *batch.states, *weights, *bounds)
     padded = max(triton.next_power_of_2(max(spec.key_size, spec.value_size)), 16)
-    constants = {
-        "HEADS": spec.num_value_heads,
-        "GROUP": spec.group,
-        "KEY": spec.key_size,
-        "VALUE": spec.value_size,
-        "PADDED": padded,
-        "TAPS": len(spec.convolution),
-        "DEPENDENT": card.has_dependent_launch,
-        "num_warps": 8 if padded > 64 else 4,
-        "num_stages": 1,
-    }
-    most_stepped = MAX_STEPPED if scans else len(qkvz)
-    card.launch(step, grid, *tensors, *weights, most_stepped, **constants)
+    shape = {"HEADS": heads, "GROUP": spec.group, "KEY": spec.key_size, "VALUE": spec.value_size, "PADDED": padded}
+    constants = shape | {"TAPS": len(spec.convolution), "DEPENDENT": card.has_dependent_launch, "num_stages": 1}
+    warps = 8 if padded > 64 else 4
+    grid = (heads, min(sequences, STEPPING_PROGRAMS))
+    card.launch(step, grid, *arguments, spec.convolution, **constants, num_warps=warps)
     if scans:
-        card.launch(scan, grid, *tensors, *weights, most_stepped, TILE=64 if card.has_room else 32, **constants)
+        grid, convolved = (heads, min(sequences, SCANNING_PROGRAMS)), qkvz.new_empty(len(qkvz), heads, 3, padded)
+        tensors = (qkvz, convolved, states.tails, batch.query_starts, batch.states.reads, batch.num_decoding)
+        card.launch(convolve, (*grid, CONVOLVING_PROGRAMS), *tensors, spec.convolution, *bounds, **constants)
+        card.launch(scan, grid, *arguments, convolved, batch.num_decoding, **constants, num_warps=warps)
     return out

@@ -100,32 +100,35 @@ def store_results(
 
 
 @triton.jit
-def load_state(
-    MATRICES, TAILS, slot, head,
-    HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr, TAPS: tl.constexpr,
-):  # fmt: skip
-    """The float32 matrix, and where the tail lies."""
-    place, row, column = slot.to(tl.int64) * HEADS + head, tl.arange(0, PADDED)[:, None], tl.arange(0, PADDED)[None, :]
-    matrix = tl.load(MATRICES + (place * KEY + row) * VALUE + column, (slot >= 0) & (row < KEY) & (column < VALUE), 0.0)
-    return matrix.to(tl.float32), TAILS + place * ((TAPS - 1) * (2 * KEY + VALUE))
+def load_matrix(
+    MATRICES, slot, head, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr
+):
+    row, column = tl.arange(0, PADDED)[:, None], tl.arange(0, PADDED)[None, :]
+    at = MATRICES + (slot.to(tl.int64) * HEADS + head) * (KEY * VALUE) + (row * VALUE + column)
+    return tl.load(at, (slot >= 0) & (row < KEY) & (column < VALUE), 0.0).to(tl.float32)
+
+
+@triton.jit
+def tail_at(TAILS, slot, head, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TAPS: tl.constexpr):
+    return TAILS + (slot.to(tl.int64) * HEADS + head) * ((TAPS - 1) * (2 * KEY + VALUE))
 
 
 @triton.jit
 def store_state(
-    QKVZ, tail, start, has_past, MATRICES, TAILS, slot, matrix, head, end,
+    QKVZ, start, end, MATRICES, TAILS, read, write, matrix, head,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr,
     TAPS: tl.constexpr,
 ):  # fmt: skip
-    """The state before the token `end`."""
-    place, row, column = slot.to(tl.int64) * HEADS + head, tl.arange(0, PADDED)[:, None], tl.arange(0, PADDED)[None, :]
-    kept = tl.arange(0, 4)[:, None]
-    token, live = end + 1 - TAPS + kept, kept < TAPS - 1
-    queries = _inputs(QKVZ, tail, start, has_past, head, token, live, QUERIES, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
-    keys = _inputs(QKVZ, tail, start, has_past, head, token, live, KEYS, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
-    values = _inputs(QKVZ, tail, start, has_past, head, token, live, VALUES, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
+    """The state before the token `end`, of a sequence that began from the slot `read`."""
+    row, column, kept = tl.arange(0, PADDED)[:, None], tl.arange(0, PADDED)[None, :], tl.arange(0, 4)[:, None]
+    tail, token, live = tail_at(TAILS, read, head, HEADS, KEY, VALUE, TAPS), end + 1 - TAPS + kept, kept < TAPS - 1
+    queries = _inputs(QKVZ, tail, start, read >= 0, head, token, live, QUERIES, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
+    keys = _inputs(QKVZ, tail, start, read >= 0, head, token, live, KEYS, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
+    values = _inputs(QKVZ, tail, start, read >= 0, head, token, live, VALUES, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
     tl.debug_barrier()  # the slot may be the one that other threads are still reading
-    tl.store(MATRICES + (place * KEY + row) * VALUE + column, matrix, (row < KEY) & (column < VALUE))
-    at = TAILS + (place * (TAPS - 1) + kept) * (2 * KEY + VALUE) + column
+    cells = MATRICES + (write.to(tl.int64) * HEADS + head) * (KEY * VALUE) + (row * VALUE + column)
+    tl.store(cells, matrix, (row < KEY) & (column < VALUE))
+    at = tail_at(TAILS, write, head, HEADS, KEY, VALUE, TAPS) + kept * (2 * KEY + VALUE) + column
     tl.store(at, queries, live & (column < KEY))
     tl.store(at + KEY, keys, live & (column < KEY))
     tl.store(at + 2 * KEY, values, live & (column < VALUE))

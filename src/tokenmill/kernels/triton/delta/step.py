@@ -9,61 +9,52 @@ from tokenmill.kernels.triton.delta.head import (
     QUERIES,
     VALUES,
     convolved,
-    load_state,
+    load_matrix,
     store_results,
     store_state,
     strengths_and_decays,
+    tail_at,
 )
 
 
-@triton.jit(do_not_specialize=["most_stepped"])
+@triton.jit(do_not_specialize=["sequences", "most_stepped"])
 def step(
-    QKVZ, STEPS, OUT, MATRICES, TAILS, STARTS, READS, WRITES, CONVOLUTION, RATES, STEP_BIAS, GAIN, eps, most_stepped,
+    QKVZ, STEPS, OUT, MATRICES, TAILS, STARTS, READS, WRITES, RATES, STEP_BIAS, GAIN, eps, sequences, most_stepped,
+    CONVOLUTION,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr,
     TAPS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_next(DEPENDENT)
-    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    start, end, read = tl.load(STARTS + sequence), tl.load(STARTS + sequence + 1), tl.load(READS + sequence)
-    if (end == start) | (end - start > most_stepped):
-        if tl.program_id(0) == 0:  # some program must wait
+    head, live = tl.program_id(0), tl.full((1, 1), True, tl.int1)
+    for sequence in range(tl.program_id(1), sequences, tl.num_programs(1)):
+        start, end, read = tl.load(STARTS + sequence), tl.load(STARTS + sequence + 1), tl.load(READS + sequence)
+        if (end > start) & (end - start <= most_stepped):
+            # An earlier step wrote the state, so it may be read before the projections have finished.
+            matrix = load_matrix(MATRICES, read, head, HEADS, KEY, VALUE, PADDED)
+            tail, has_past = tail_at(TAILS, read, head, HEADS, KEY, VALUE, TAPS), read >= 0
             await_inputs(DEPENDENT)
-        return
-    # An earlier step wrote the state, so it may be read before the projections have finished.
-    matrix, tail = load_state(MATRICES, TAILS, read, head, HEADS, KEY, VALUE, PADDED, TAPS)
-    await_inputs(DEPENDENT)
-    for at in range(start, end):
-        token, live, write = at + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), tl.load(WRITES + at)
-        query = convolved(
-            QKVZ,
-            tail,
-            start,
-            read >= 0,
-            CONVOLUTION,
-            head,
-            token,
-            live,
-            QUERIES,
-            HEADS,
-            GROUP,
-            KEY,
-            VALUE,
-            PADDED,
-            TAPS,
-        )
-        key = convolved(
-            QKVZ, tail, start, read >= 0, CONVOLUTION, head, token, live, KEYS, HEADS, GROUP, KEY, VALUE, PADDED, TAPS
-        )
-        value = convolved(
-            QKVZ, tail, start, read >= 0, CONVOLUTION, head, token, live, VALUES, HEADS, GROUP, KEY, VALUE, PADDED, TAPS
-        )
-        strength, decay = strengths_and_decays(STEPS, RATES, STEP_BIAS, head, token, live, HEADS)
-        matrix *= tl.exp(decay)
-        matrix += key.T * ((value - tl.sum(key.T * matrix, 0)[None, :]) * strength)
-        result = tl.sum(query.T * matrix, 0)[None, :]
-        if write >= 0:
-            store_state(
-                QKVZ, tail, start, read >= 0, MATRICES, TAILS, write, matrix, head, at + 1,
-                HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
-            )  # fmt: skip
-        store_results(OUT, QKVZ, GAIN, eps, result, head, token, live, HEADS, GROUP, KEY, VALUE, PADDED)
+            for at in range(start, end):
+                token, write = at + tl.zeros((1, 1), tl.int32), tl.load(WRITES + at)
+                query = convolved(
+                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, QUERIES,
+                    HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
+                )  # fmt: skip
+                key = convolved(
+                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, KEYS,
+                    HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
+                )  # fmt: skip
+                value = convolved(
+                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, VALUES,
+                    HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
+                )  # fmt: skip
+                strength, decay = strengths_and_decays(STEPS, RATES, STEP_BIAS, head, token, live, HEADS)
+                matrix *= tl.exp(decay)
+                matrix += key.T * ((value - tl.sum(key.T * matrix, 0)[None, :]) * strength)
+                result = tl.sum(query.T * matrix, 0)[None, :]
+                if write >= 0:
+                    store_state(
+                        QKVZ, start, at + 1, MATRICES, TAILS, read, write, matrix, head,
+                        HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
+                    )  # fmt: skip
+                store_results(OUT, QKVZ, GAIN, eps, result, head, token, live, HEADS, GROUP, KEY, VALUE, PADDED)
+    await_inputs(DEPENDENT)  # for a step with nothing to do here
