@@ -43,7 +43,7 @@ def borrowed_config(config: ConfigEntries, files: ModelFiles, args: EngineArgs) 
     model_type = config.get("model_type")
     _check_transformers(config)
     _check_arguments(args, model_type)
-    values = _with_changes(config.stored, config.changes, config)
+    values = with_changes(config.stored, config.changes, config)
     values = {key: value for key, value in values.items() if key.lstrip("_") not in _OUR_CHOICES}
     try:
         borrowed = Borrowed(json.dumps(values, default=vars), _remote_code(config, files, args))
@@ -107,11 +107,11 @@ def _check_arguments(args: EngineArgs, model_type: object) -> None:
         )
 
 
-def _with_changes(stored: Mapping[str, Any], changes: Mapping[str, Any], config: Entries) -> dict[str, Any]:
+def with_changes(stored: Mapping[str, Any], changes: Mapping[str, Any], config: Entries) -> dict[str, Any]:
     """transformers would pass over an older spelling beside rope_parameters, or lose the rest of them to it."""
     values = {**stored, **changes}
     if isinstance(text := stored.get("text_config"), dict) and isinstance(changes.get("text_config"), dict):
-        values["text_config"] = _with_changes(text, changes["text_config"], config)
+        values["text_config"] = with_changes(text, changes["text_config"], config)
     parameters = stored.get("rope_parameters")
     if not isinstance(parameters, dict) or changes.keys().isdisjoint(
         ["rope_parameters", "rope_scaling", *_ROTARY_KEYS]

@@ -33,6 +33,7 @@ from tokenmill.config.speculative_options import SpeculativeArgs, speculative_ar
 from tokenmill.config.structured_options import check_structured
 from tokenmill.config.tokenizer_folder import fetch_tokenizer
 from tokenmill.config.variables import check_environment
+from tokenmill.config.vision import Blind, VisionConfig, read_vision
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
 
@@ -48,6 +49,13 @@ class EngineConfig:
     speculation: SpeculativeArgs | None = None
     draft: "EngineConfig | None" = None  # the draft model, if that is the method
     replica: int = 0  # which of data_parallel_size this is
+    vision: VisionConfig | None = None  # None where images are refused
+    why_blind: str = "this model takes only text"
+
+    def require_vision(self, parameter: str) -> VisionConfig:
+        if self.vision is None:
+            raise ValidationError(f"Images are not accepted: {self.why_blind}.", parameter=parameter)
+        return self.vision
 
     def eos_token_ids(self, of_tokenizer: int | None) -> frozenset[int]:
         own = [of_tokenizer] if of_tokenizer is not None and of_tokenizer < self.model.vocab_size else []
@@ -71,6 +79,7 @@ def resolve(args: EngineArgs) -> EngineConfig:
     try:
         draft_args = draft_model.arguments(speculation, args)
         draft_args.runner, draft_args.trust_remote_code = "generate", args.trust_remote_code
+        draft_args.language_model_only = True
         draft = _resolve_model(draft_args)
     except ValidationError as error:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
@@ -104,7 +113,11 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
     if isinstance(overrides, dict):
         report_idle_overrides(config, overrides)
     tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(sources, args)
-    return EngineConfig(copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter)
+    resolved = EngineConfig(copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter)
+    try:
+        return replace(resolved, vision=read_vision(args, config, model, sources))
+    except Blind as reason:
+        return replace(resolved, why_blind=str(reason))
 
 
 def _read_model(config: ConfigEntries, files: ModelFiles, args: EngineArgs, *, pools: bool) -> ModelConfig:

@@ -124,6 +124,17 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _media_counts(value: Any) -> dict[str, int] | None:
+    """vLLM also takes a count within a dict, beside sizes for its trial run."""
+    counts = {}
+    for medium, limit in _mapping(json.loads(value) if isinstance(value, str) else value).items():
+        _require(medium in ("image", "video", "audio"))
+        count = limit.get("count") if isinstance(limit, Mapping) else limit
+        if count is not None:
+            counts[medium] = checks.integer("", count, 0, checks.INT32_MAX)
+    return counts or None
+
+
 SWITCH = Kind("true or false", lambda value: checks.switch("", value), form="switch")
 POSITIVE = Kind("a positive integer", integer(1).normalise, int)
 NUMBER = Kind("a number", _number, float)
@@ -148,6 +159,7 @@ MAPPING = Kind("a dict", _mapping, json.loads)
 MAPPING_OR_JSON = Kind(
     "a dict", lambda value: _mapping(json.loads(value) if isinstance(value, str) else value), json.loads
 )
+MEDIA_COUNTS = Kind('a dict of counts, such as {"image": 4}', _media_counts, json.loads)
 MAPPING_OR_FUNCTION = Kind(
     "a dict or a function", lambda value: value if callable(value) else _mapping(value), json.loads
 )

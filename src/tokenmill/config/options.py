@@ -234,6 +234,19 @@ class EngineArgs(Arguments):
     speculative_max_model_len: int | None = _speculative_key(_COUNT_OR_LENGTH, "max_model_len")
     speculative_disable_by_batch_size: int | None = _speculative_key(_COUNT, "disable_by_batch_size")
     speculative_model_quantization: str | None = _speculative_key(kinds.TEXT_OR_EMPTY, "quantization")
+    language_model_only: bool = option(kinds.SWITCH, False, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict[str, int] | None = option(
+        kinds.MEDIA_COUNTS, None, "The most images in a prompt; 0 is language_model_only. Unset: 999."
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        kinds.MAPPING_OR_JSON, None, "Replaces settings of the model's image processor, such as its sizes."
+    )
+    allowed_media_domains: list[str] | None = option(
+        kinds.NAMES, None, "The hosts from which a chat's images may be fetched. Unset: none, so only data URLs work."
+    )
+    allowed_local_media_path: str | None = option(
+        kinds.TEXT_OR_EMPTY, None, "The folder within which a chat's file URLs may name images. Unset: none."
+    )
     reasoning_parser: str | None = option(
         REASONING_PARSER,
         None,

@@ -21,7 +21,7 @@ _refuse(
     "an adapter is given as the model, or chosen by a request", values="default_mm_loras qlora_adapter_name_or_path"
 )
 _refuse(
-    "the engine takes only text and tokens",
+    "the engine takes only text, tokens and images",
     switches="enable_prompt_embeds enable_mm_embeds mm_encoder_only enable_return_routed_experts",
     values="io_processor_plugin diffusion_config aux_output_config engram_config",
 )
@@ -138,16 +138,13 @@ _ignore(
     lists="cpu_offload_params offload_params sleep_preserve_parameter_names",
 )
 _ignore(
-    "it concerns images, audio or video, and no supported model takes them",
-    switches="""disable_chunked_mm_input interleave_mm_strings language_model_only mm_device_do_normalize
-    skip_mm_profiling""",
-    values="""ec_manager_config encoder_cache_size limit_mm_per_prompt media_io_kwargs mm_encoder_attn_backend
+    "it tunes how vLLM reads, keeps or encodes images, or concerns audio or video",
+    switches="disable_chunked_mm_input interleave_mm_strings mm_device_do_normalize skip_mm_profiling",
+    values="""ec_manager_config encoder_cache_size media_io_kwargs mm_encoder_attn_backend
     mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
     mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
-    mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
+    mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
     video_pruning_method video_pruning_rate""",
-    lists="allowed_media_domains",
-    allowed_local_media_path="",
 )
 _ignore(
     "it tunes vLLM's recurrent layers",
