@@ -28,6 +28,7 @@ SAMPLES = {
     "--dtype": "half",
     "--gpu-memory-utilization": "0.5",
     "--kv-cache-dtype": "fp8",
+    "--limit-mm-per-prompt": '{"image": 7}',
     "--load-format": "dummy",
     "--log-level": "info",
     "--lora-dtype": "half",
@@ -94,7 +95,12 @@ def test_a_name_has_one_answer_in_the_server():
             {},
         ),
         ("m -O3 -O 2 -O=1 -O.level=3 -cc.x=y -cc '{}' -cc.sizes+ 1,2 -ep --swap-space 16 -asc 2", {}, {}),
-        ("m --limit-mm-per-prompt image=2 --limit-mm-per-prompt.video 0 --attention-backend FLASHINFER", {}, {}),
+        (
+            "m --limit-mm-per-prompt image=2,video=0 --attention-backend FLASHINFER",
+            {"limit_mm_per_prompt": {"image": 2, "video": 0}},
+            {},
+        ),
+        ("m --limit-mm-per-prompt.image.count 2", {"limit_mm_per_prompt": {"image": 2}}, {}),
         (
             "m --load-format fastsafetensors --kv-cache-memory=2G",
             {"load_format": "safetensors", "kv_cache_memory_bytes": 2**31},

@@ -63,7 +63,7 @@ def add_flags(
         kind = option.kind
         help = option.help if option.default in (None, []) else f"{option.help} Default: {option.default}."
         if kind.form == "value":
-            metavar = TAKES_JSON if kind.parse is json.loads else "VALUE"
+            metavar = TAKES_JSON if kind.parse in (json.loads, kinds.json_or_counts) else "VALUE"
             add(name, kind.form, f"{help} Takes {kind.description}.", type=_reader(kind), metavar=metavar)
         else:  # no reader, since argparse would print a secret that one refuses
             add(name, kind.form, help, metavar=TAKES_SECRET if option.secret else "NAME")

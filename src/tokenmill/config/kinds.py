@@ -124,10 +124,17 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def json_or_counts(text: str) -> Any:
+    """Older vLLM takes image=4,video=0."""
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    return {name.strip(): int(count) for name, count in (pair.split("=") for pair in text.split(","))}
+
+
 def _media_counts(value: Any) -> dict[str, int] | None:
     """vLLM also takes a count within a dict, beside sizes for its trial run."""
     counts = {}
-    for medium, limit in _mapping(json.loads(value) if isinstance(value, str) else value).items():
+    for medium, limit in _mapping(json_or_counts(value) if isinstance(value, str) else value).items():
         _require(medium in ("image", "video", "audio"))
         count = limit.get("count") if isinstance(limit, Mapping) else limit
         if count is not None:
@@ -159,7 +166,7 @@ MAPPING = Kind("a dict", _mapping, json.loads)
 MAPPING_OR_JSON = Kind(
     "a dict", lambda value: _mapping(json.loads(value) if isinstance(value, str) else value), json.loads
 )
-MEDIA_COUNTS = Kind('a dict of counts, such as {"image": 4}', _media_counts, json.loads)
+MEDIA_COUNTS = Kind('a dict of counts, such as {"image": 4}', _media_counts, json_or_counts)
 MAPPING_OR_FUNCTION = Kind(
     "a dict or a function", lambda value: value if callable(value) else _mapping(value), json.loads
 )
