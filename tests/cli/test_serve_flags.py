@@ -33,6 +33,7 @@ SAMPLES = {
     "--log-level": "info",
     "--lora-dtype": "half",
     "--lora-modules": "a=b",
+    "--mamba-ssm-cache-dtype": "half",
     "--model-impl": "transformers",
     "--reasoning-parser": "qwen3",
     "--runner": "pooling",
