@@ -4,6 +4,7 @@
     python benchmarks/cpu_kernels.py --code int4 --head-code int8 --adapters 8
     python benchmarks/cpu_kernels.py --context 4000 --steps 1x1 8x1 1x512 --cache e4m3
     python benchmarks/cpu_kernels.py --experts 128 --chosen 8 --hidden 2048 --inner 768 --layers 4 --code int4
+    python benchmarks/cpu_kernels.py --delta --heads 16 --kv-heads 16 --head-size 128 --layers 18 --steps 1x1 1x128
 
 A step of `SxT` has S sequences of T new tokens, which end their contexts. Each part runs for every layer in turn, so
 weights come from memory as they do in a real step. The default shapes are SmolLM2-135M's. Times are the best of the
@@ -11,11 +12,13 @@ rounds.
 With `--adapters`, every matrix of every layer has them, and the sequences take them in turn.
 With `--experts`, each layer has that many MLPs of size `--inner`, with no adapters. Their GB/s count the experts that
 tokens would use if they chose at random.
+With `--delta`, a Gated DeltaNet takes the place of attention, with `--heads` of values and `--kv-heads` of keys.
 """
 
 import argparse
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +31,7 @@ from tokenmill.kernels.operands import (
     AdapterSlots,
     AttentionSpec,
     Batch,
+    DeltaSpec,
     Draws,
     Experts,
     Factors,
@@ -35,6 +39,7 @@ from tokenmill.kernels.operands import (
     Matrix,
     Norm,
     Routing,
+    StateSlots,
 )
 from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.routing import RoutingLayout
@@ -67,6 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--code", choices=BITS, help="quantises the layers")
     parser.add_argument("--head-code", choices=BITS, help="quantises the output layer")
     parser.add_argument("--cache", choices=FP8, help="quantises the KV cache")
+    parser.add_argument("--delta", action="store_true", help="makes the layers recurrent")
     parser.add_argument("--context", type=int, help="by default 192 for decode, and for prefill its new tokens")
     options = {"group-size": 32, "adapters": 0, "rank": 16, "experts": 0, "chosen": 8}
     sizes = {"threads": 2, "rounds": 10, "layers": 30, "hidden": 576, "inner": 1536}
@@ -105,7 +111,8 @@ class Bench:
         self.kernels = CpuKernels(getattr(torch, args.dtype), args.threads, args.variant)
         self.norm = Norm(torch.ones(args.hidden), 1e-5)
         query_size, kv_size = args.heads * args.head_size, args.kv_heads * args.head_size
-        self.qkv_size = query_size + 2 * kv_size
+        qkv_parts = (kv_size, kv_size, query_size, query_size) if args.delta else (query_size, kv_size, kv_size)
+        self.qkv_size = sum(qkv_parts)
         mlps = max(args.experts, 1)
         shapes = [(self.qkv_size, args.hidden), (args.hidden, query_size)]
         shapes += [(mlps * 2 * args.inner, args.hidden), (mlps * args.hidden, args.inner)]
@@ -114,7 +121,7 @@ class Bench:
         start = time.perf_counter()
         self.layers = [
             Layer(
-                self.projection(qkv, (query_size, kv_size, kv_size)),
+                self.projection(qkv, qkv_parts),
                 self.projection(out, (args.hidden,)),
                 self.mlp(gate_up, down),
             )
@@ -163,7 +170,7 @@ class Bench:
             self.kernels.fill_slot(slots, slot, factors)
         return Projection(matrix, slots)
 
-    def milliseconds(self, rows: int, part: Callable[[], Tensor]) -> float:
+    def milliseconds(self, rows: int, part: Callable[[], object]) -> float:
         recorder = self.kernels.recorder()
         # One thread's own clock leaves out whatever else the machine is doing.
         clock = time.thread_time if self.args.threads == 1 else time.perf_counter
@@ -179,14 +186,41 @@ class Bench:
         cache.keys[:], cache.values[:] = torch.randn(cache.keys.shape[1:]), torch.randn(cache.values.shape[1:])
         return cache
 
+    def attention(self, qkv: Tensor, batch: Batch) -> Callable[[], object]:
+        args = self.args
+        angles = torch.rand(int(batch.context_lengths[0]), args.head_size // 2)
+        rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+        spec = AttentionSpec(args.heads, args.kv_heads, args.head_size, args.head_size**-0.5, rotary)
+        caches = [self.filled_cache(spec, batch) for _ in self.layers]
+
+        def part() -> None:
+            for cache in caches:
+                self.kernels.attend(qkv, spec, cache, batch)
+
+        return part
+
+    def recurrence(self, qkvz: Tensor, batch: Batch) -> Callable[[], object]:
+        """Each sequence has one slot, which it reads and then overwrites."""
+        heads, size = self.args.heads, self.args.head_size
+        weights = torch.randn(4, qkvz.shape[1] - heads * size), torch.rand(heads), torch.randn(heads)
+        spec = DeltaSpec(self.args.kv_heads, heads, size, size, *weights, Norm(torch.ones(size), 1e-6))
+        reads, writes = torch.arange(len(batch.context_lengths), dtype=torch.int32), torch.full_like(batch.slots, -1)
+        writes[batch.query_starts[1:] - 1] = reads
+        batch, steps = replace(batch, states=StateSlots(reads, writes)), torch.randn(len(qkvz), 2 * heads)
+        all_states = [self.kernels.allocate_states(spec, len(reads), torch.float32) for _ in self.layers]
+        for states in all_states:
+            states.matrices.zero_(), states.tails.zero_()
+
+        def part() -> None:
+            for states in all_states:
+                self.kernels.recur(qkvz, steps, spec, states, batch)
+
+        return part
+
     def time_step(self, sequences: int, tokens: int) -> dict[str, float]:
         args, kernels, rows = self.args, self.kernels, sequences * tokens
         length = max(args.context or (192 if tokens == 1 else 0), tokens)
         batch = make_batch(sequences, tokens, length)
-        angles = torch.rand(length, args.head_size // 2)
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
-        spec = AttentionSpec(args.heads, args.kv_heads, args.head_size, args.head_size**-0.5, rotary)
-        caches = [self.filled_cache(spec, batch) for _ in self.layers]
         x, qkv = torch.randn(rows, args.hidden), torch.randn(rows, self.qkv_size)
         attended, logits = torch.randn(rows, args.heads * args.head_size), 3 * torch.randn(sequences, args.vocab)
         ones, zeros = torch.ones(sequences), torch.zeros(sequences, dtype=torch.int32)
@@ -209,18 +243,14 @@ class Bench:
                     project(inner, layer.mlp.down, residual=x)
             return x
 
-        def attention() -> Tensor:
-            for cache in caches:
-                kernels.attend(qkv, spec, cache, batch)
-            return qkv
-
         def sampling() -> Tensor:
             kernels.sample(logits, draws, drawn)
             return drawn
 
+        mixer = self.recurrence if args.delta else self.attention
         return {
             "matmuls": self.milliseconds(rows, matmuls),
-            "attention": self.milliseconds(rows, attention),
+            mixer.__name__: self.milliseconds(rows, mixer(qkv, batch)),
             "logits": self.milliseconds(sequences, lambda: kernels.logits(x, self.head, norm=self.norm)),
             "sampling": self.milliseconds(sequences, sampling),
         }

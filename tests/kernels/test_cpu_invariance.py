@@ -1,14 +1,16 @@
 """A token's result is the same, bit for bit, whatever shares its step and however many threads run it."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 
-from tests.kernels.batches import make_batch
+from tests.kernels.batches import ints, make_batch
 from tests.kernels.comparing import REFERENCE, make_sinks, normal
+from tests.kernels.delta import Layer, random_delta, random_inputs
 from tests.kernels.experts import batch_of, random_experts
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
@@ -168,3 +170,38 @@ def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, 
     whole = in_chunks(kernels, [0, length])
     assert same_bits(whole, in_chunks(cpu_kernels(3), cuts))
     assert torch.allclose(whole, in_chunks(REFERENCE, [0, length]), atol=1e-3)
+
+
+def test_attention_to_images_ignores_chunks(cpu_kernels):
+    """Cuts lie between images. The second layer has only queries."""
+    length, size, images = 100, 18, [range(2, 9), range(20, 85)]
+    norm, ahead = Norm(torch.randn(size), 1e-6), torch.zeros(length, dtype=torch.int32)
+    for image in images:
+        ahead[image] = ints(reversed(range(len(image))))
+    options = {"normed_values": True, "projections": "qk", "gated": True, "window": 30, "looks_ahead": True}
+    spec = AttentionSpec(6, 2, size, size**-0.5, None, norm, norm, **options)
+    layers = [(each, torch.randn(length, sum(each.widths))) for each in (spec, replace(spec, projections="q"))]
+
+    def in_chunks(kernels, cuts):
+        cache, results = kernels.allocate_cache(spec, 7, 16), []
+        for first, end in pairwise(cuts):
+            batch = replace(make_batch([range(first, end)], [range(7)], 16, "cpu"), ahead=ahead[first:end])
+            results.append(
+                torch.cat([kernels.attend(x[first:end].clone(), each, cache, batch) for each, x in layers], 1)
+            )
+        return torch.cat(results)
+
+    assert same_bits(in_chunks(cpu_kernels(1), [0, length]), in_chunks(cpu_kernels(3), [0, 1, 9, 20, 86, 87, length]))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 128, 128), (1, 3, 21, 43, 3)])
+def test_the_delta_rule_ignores_chunks_snapshots_and_neighbours(cpu_kernels, shape):
+    kernels, length = cpu_kernels(1), 70
+    spec = random_delta(kernels, *shape)
+    inputs, one, other = random_inputs(kernels, spec, length), Layer(kernels, spec, 1), Layer(cpu_kernels(3), spec, 3)
+    whole, pieces = one.step(inputs, [(range(length), -1, {length - 1: 0})]), []
+    for first, end in pairwise([0, 1, 2, 4, 21, 22, 57, length]):
+        ours = (range(first, end), 0 if first else -1, {(first + end) // 2: 1, end - 1: 0})
+        pieces.append(other.step(inputs, [(range(5), -1, {4: 2}), ours], padding=2)[5:])
+    assert same_bits(whole, torch.cat(pieces))
+    assert all(same_bits(a[0], b[0]) for a, b in zip(one.states, other.states, strict=True))

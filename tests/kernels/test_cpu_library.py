@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch, make_draws
+from tests.kernels.delta import Layer, random_delta, random_inputs
 from tests.kernels.experts import random_experts
 from tests.kernels.quantised import make_routing, random_quantised
 from tokenmill.errors import DeviceError
@@ -65,6 +66,17 @@ def test_a_tensor_with_gaps_is_refused():
 
 
 @needs_library
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cause"),
+    [((8, 8), torch.bfloat16, "in float32"), ((8, 129), torch.float32, "128"), ((8, 8, 5), torch.float32, "4 taps")],
+)
+def test_states_that_the_kernels_cannot_run_are_refused(shape, dtype, cause):
+    kernels = CpuKernels(torch.float32, 1)
+    with pytest.raises(ValueError, match=cause):
+        kernels.allocate_states(random_delta(kernels, 1, 1, *shape), 1, dtype)
+
+
+@needs_library
 def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     header = re.sub(r"//.*", "", (library.FOLDER / "operations.h").read_text())
     structs = {
@@ -93,7 +105,9 @@ def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     batch = make_batch([range(1)], [[0]], 16, "cpu")
     kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), batch)
     kernels.mix_experts(x, random_experts(kernels, 2, 1, 6, 4).packed(kernels), batch)
-    kernels.mask(x, index, index), kernels.sample(x, make_draws([{}], "cpu"), index)
+    kernels.mask(x, index, index), kernels.sample(x, make_draws([{}], "cpu"), index), kernels.multiply(x, x, range(1))
+    delta = random_delta(kernels, 1, 1, 2, 2)
+    Layer(kernels, delta, 1).step(random_inputs(kernels, delta, 1), [(range(1), -1, {})])
 
     assert calls.keys() == set(re.findall(r"\bop_(\w+)", header))
     for operation, fields in calls.items():

@@ -2,16 +2,18 @@
 
 import gc
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch
+from tests.kernels.delta import Layer, random_delta, random_inputs
 from tests.kernels.experts import batch_of, random_experts
 from tests.kernels.quantised import make_routing, random_factors, random_quantised
 from tokenmill.kernels.cpu import CpuKernels
 from tokenmill.kernels.cpu.library import runnable_variants
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm
+from tokenmill.kernels.operands import Adapters, AttentionSpec, Norm, StateSlots
 
 pytestmark = pytest.mark.skipif(not runnable_variants(), reason="the C kernels were not built")
 
@@ -102,6 +104,27 @@ def test_a_replay_routes_new_tokens_within_a_bounded_workspace(kernels, monkeypa
         recorder.run("step", rows, pytest.fail)
         kernels.mix_experts(x[:rows], experts, batch_of(rows), residual=x[:rows])
         assert torch.equal(static, x)
+
+
+def test_a_replay_reads_new_state_slots(kernels):
+    spec = random_delta(kernels, 1, 2, 8, 12)
+    inputs, out = random_inputs(kernels, spec, 8), torch.zeros(8, SIZE)
+    recorder, replayed, plain = kernels.recorder(), Layer(kernels, spec, 3), Layer(kernels, spec, 3)
+    static = replace(prompts([4, 4], 8), states=StateSlots(ints([-1, -1]), ints([-1] * 8)))
+    for cut, rows, reads, writes in [(3, 8, [-1, -1], {2: 0, 7: 1}), (1, 2, [1, 0], {0: 2, 1: 0}), (5, 5, [2, -1], {})]:
+        static.query_starts[1:], static.states.reads[:] = ints([cut, rows]), ints(reads)
+        static.states.writes[:rows] = ints(writes.get(row, -1) for row in range(rows))  # the rest are stale
+        out.zero_()
+        recorder.run("step", rows, lambda: kernels.add(out, kernels.recur(*inputs, spec, replayed.states, static)))
+        expected = plain.step(inputs, [(range(cut), reads[0], writes), (range(cut, rows), reads[1], writes)])
+        assert torch.equal(out[:rows], expected)
+
+
+def test_a_replay_normalises_every_run_of_the_live_rows(kernels):
+    x, norm, out = torch.randn(8, SIZE), Norm(torch.randn(SIZE // 3), 1e-5), torch.zeros(8, SIZE)
+    kernels.recorder().run("step", 5, lambda: kernels.add_normalized(out, x, norm))
+    assert torch.equal(out[:5], kernels.normalize(x, norm)[:5])
+    assert not out[5:].any()
 
 
 def test_padding_is_not_computed(kernels):

@@ -93,9 +93,9 @@ class Kernels(ABC):
         `dtype` is the kernels' own, float8_e4m3fn or float8_e5m2.
         """
 
+    @abstractmethod
     def allocate_states(self, spec: DeltaSpec, num_slots: int, dtype: torch.dtype) -> States:
         """Uninitialised. `dtype` is the matrices': float32, or on a GPU also the activations'."""
-        raise NotImplementedError
 
     @abstractmethod
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
@@ -117,9 +117,9 @@ class Kernels(ABC):
     def scale(self, x: Tensor, factor: float, *, soft_cap: float | None = None) -> Tensor:
         """Multiplies activations or logits in place, then caps them as AttentionSpec says, and returns x."""
 
+    @abstractmethod
     def multiply(self, x: Tensor, y: Tensor, columns: range, *, sigmoid: bool = False) -> Tensor:
         """Multiplies x in place by those columns of y, or by their sigmoids. They are as many as x has, or one."""
-        raise NotImplementedError
 
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
@@ -168,13 +168,13 @@ class Kernels(ABC):
         `qkv` is [tokens, sum(spec.widths)] and may be overwritten. The result is [tokens, num_heads * head_size].
         """
 
+    @abstractmethod
     def recur(self, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
         """Convolves, runs the delta rule from and into the slots of `batch.states`, normalises and gates.
 
         A row of `qkvz` has every head's query, then their keys, values and gates. One of `steps` has each value head's
         strength of writing, then each one's step of decay. The result is [tokens, num_value_heads * value_size].
         """
-        raise NotImplementedError
 
     @abstractmethod
     def mask(self, logits: Tensor, masks: Tensor, places: Tensor) -> None:

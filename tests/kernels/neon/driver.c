@@ -20,7 +20,8 @@ static const struct {
 } operations[] = {
     NAMED(pack),        NAMED(pack_codes),       NAMED(embed),  NAMED(fill_pending), NAMED(take_rows),
     NAMED(add),         NAMED(normalize),        NAMED(scale),  NAMED(linear),       NAMED(mask),
-    NAMED(mix_experts), NAMED(rotate_and_store), NAMED(attend), NAMED(sample),
+    NAMED(mix_experts), NAMED(rotate_and_store), NAMED(attend), NAMED(sample),       NAMED(multiply),
+    NAMED(recur),
 };
 
 int main(int argc, char **argv) {

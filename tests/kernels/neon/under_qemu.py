@@ -13,8 +13,10 @@ import torch
 
 from tests.kernels import test_adapters, test_experts, test_quantised
 from tests.kernels.quantised import random_quantised
+from tests.kernels.test_attention_variants import *  # noqa: F403
 from tests.kernels.test_cpu_invariance import *  # noqa: F403
 from tests.kernels.test_cpu_quantised import *  # noqa: F403
+from tests.kernels.test_delta import *  # noqa: F403
 from tests.kernels.test_fp8_cache import *  # noqa: F403
 from tests.kernels.test_operations import *  # noqa: F403
 from tokenmill.kernels.cpu import CpuKernels

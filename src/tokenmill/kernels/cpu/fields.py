@@ -96,6 +96,24 @@ def of_norm(norm: Norm | None) -> Fields:
     return {"gain": norm.gain, "bias": norm.bias, "eps": float(norm.eps), "centered": norm.centered}
 
 
+def of_projections(qkv: Tensor, spec: AttentionSpec) -> Fields:
+    return {
+        "rows": qkv,
+        "width": sum(spec.widths),
+        "num_heads": spec.num_heads,
+        "gated": spec.gated,
+        "has_keys": "k" in spec.projections,
+        "has_values": "v" in spec.projections,
+    }
+
+
+def of_value_norm(spec: AttentionSpec) -> Fields:
+    if not spec.normed_values or spec.projections == "q":
+        return of_norm(None)
+    assert spec.key_norm is not None
+    return of_norm(Norm(torch.ones_like(spec.key_norm.gain), spec.key_norm.eps))
+
+
 def of_cache(cache: KVCache, spec: AttentionSpec) -> Fields:
     return {
         "keys": cache.keys,

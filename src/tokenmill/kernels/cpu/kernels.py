@@ -23,17 +23,21 @@ from tokenmill.kernels.operands import (
     AdapterSlots,
     AttentionSpec,
     Batch,
+    DeltaSpec,
     Draws,
     Experts,
     Factors,
     KVCache,
     Matrix,
     Norm,
+    States,
 )
 from tokenmill.kernels.quantised import Quantised
 
 PAGE = 16  # slots; this and the next are native/cache.h's
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+MAX_DELTA_SIZE = 128  # this and the next are native/delta.c's
+MAX_TAPS = 4
 ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, few enough to stay in the cache
 EXPERT_WORKSPACE_BYTES = 64 << 20  # a step that would need more takes its tokens in rounds
 PARTIALS_PER_THREAD = 512  # of attention; a step that would need more has enough runs to share out evenly
@@ -118,6 +122,18 @@ class CpuKernels(Kernels):
         values = memory[numbers : 2 * numbers].view(*pages, PAGE, spec.head_size)
         return KVCache(keys, values, block_size)
 
+    def allocate_states(self, spec: DeltaSpec, num_slots: int, dtype: torch.dtype) -> States:
+        """As native/delta.c describes. Only the slots that are written become resident."""
+        if dtype != torch.float32:
+            raise ValueError(f"The C kernels keep recurrent states in float32, not {dtype}.")
+        if max(spec.key_size, spec.value_size) > MAX_DELTA_SIZE or len(spec.convolution) > MAX_TAPS:
+            raise ValueError(
+                f"The C kernels need recurrent heads of at most {MAX_DELTA_SIZE} and at most {MAX_TAPS} taps."
+            )
+        heads = (num_slots, spec.num_value_heads)
+        matrices = reserve_tensor(dtype, *heads, spec.key_size * spec.value_size)
+        return States(matrices, reserve_tensor(dtype, *heads, len(spec.convolution) - 1, spec.head_channels))
+
     def fill_pending(self, token_ids: Tensor, drawn: Tensor) -> None:
         self._call("fill_pending", len(token_ids), token_ids=token_ids, drawn=drawn, num_drawn=len(drawn))
 
@@ -138,11 +154,25 @@ class CpuKernels(Kernels):
         self._call("scale", len(x), x=x, factor=float(factor), soft_cap=float(soft_cap or 0), size=x.shape[1])
         return x
 
+    def multiply(self, x: Tensor, y: Tensor, columns: range, *, sigmoid: bool = False) -> Tensor:
+        self._call(
+            "multiply",
+            len(x),
+            x=x,
+            size=x.shape[1],
+            y=y,
+            y_size=y.shape[1],
+            first_column=columns.start,
+            num_columns=len(columns),
+            sigmoid=sigmoid,
+        )
+        return x
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalize(x, norm, self._empty(*x.shape), accumulate=False)
 
-    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        return self._normalize(x, norm, residual, accumulate=True)
+    def add_normalized(self, residual: Tensor, x: Tensor, norm: Norm, *, factor: float = 1.0) -> Tensor:
+        return self._normalize(x, norm, residual, accumulate=True, factor=factor)
 
     def linear(
         self,
@@ -180,7 +210,7 @@ class CpuKernels(Kernels):
         self, x: Tensor, experts: Experts, batch: Batch, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """A replay skips padding, so the batch is not needed."""
-        scores = self.linear(x, experts.router, norm=norm)
+        scores = self.linear(x, experts.router, norm=experts.router_norm or norm)
         out = self._empty(*x.shape) if residual is None else residual
         stacks, count, num_chosen = (experts.up, experts.down), experts.count, experts.num_chosen
         band_floats = max(band_row_floats(self.variant, stack) for stack in stacks)
@@ -196,6 +226,7 @@ class CpuKernels(Kernels):
             count=count,
             num_chosen=num_chosen,
             renormalised=experts.renormalised,
+            scales=experts.scales,
             up=fields.of_matrix(experts.up, count),
             down=fields.of_matrix(experts.down, count),
             activation=ACTIVATIONS.index(experts.activation),
@@ -215,10 +246,10 @@ class CpuKernels(Kernels):
         self._call(
             "rotate_and_store",
             len(qkv),
-            qkv=qkv,
-            num_heads=spec.num_heads,
+            qkv=fields.of_projections(qkv, spec),
             query_norm=fields.of_norm(spec.query_norm),
             key_norm=fields.of_norm(spec.key_norm),
+            value_norm=fields.of_value_norm(spec),
             rotary=spec.rotary,
             rotated=0 if spec.rotary is None else spec.rotary.shape[1],
             positions=batch.positions,
@@ -231,13 +262,13 @@ class CpuKernels(Kernels):
         self._call(
             "attend",
             len(qkv),
-            qkv=qkv,
-            num_heads=spec.num_heads,
+            qkv=fields.of_projections(qkv, spec),
             scale=float(spec.scale),
             soft_cap=float(spec.soft_cap or 0),
             sinks=spec.sinks,
             behind=window,
             ahead=1 if spec.causal else window,
+            further=batch.ahead if spec.causal and spec.looks_ahead else None,
             cache=fields.of_cache(cache, spec),
             num_sequences=len(batch.context_lengths),
             query_starts=batch.query_starts,
@@ -251,6 +282,31 @@ class CpuKernels(Kernels):
         )
         return out
 
+    def recur(self, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
+        assert batch.states is not None
+        out = self._empty(len(qkvz), spec.num_value_heads * spec.value_size)
+        self._call(
+            "recur",
+            len(qkvz),
+            qkvz=qkvz,
+            steps=steps,
+            num_key_heads=spec.num_key_heads,
+            num_value_heads=spec.num_value_heads,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            convolution=spec.convolution,
+            taps=len(spec.convolution),
+            decay_rates=spec.decay_rates,
+            step_bias=spec.step_bias,
+            norm=fields.of_norm(spec.norm),
+            **states._asdict(),
+            num_sequences=len(batch.context_lengths),
+            query_starts=batch.query_starts,
+            **batch.states._asdict(),
+            out=out,
+        )
+        return out
+
     def mask(self, logits: Tensor, masks: Tensor, places: Tensor) -> None:
         self._call("mask", len(logits), logits=logits, vocab_size=logits.shape[1], masks=masks, places=places)
 
@@ -261,8 +317,19 @@ class CpuKernels(Kernels):
             "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
         )
 
-    def _normalize(self, x: Tensor, norm: Norm, out: Tensor, *, accumulate: bool) -> Tensor:
-        self._call("normalize", len(x), x=x, norm=fields.of_norm(norm), accumulate=accumulate, out=out, size=x.shape[1])
+    def _normalize(self, x: Tensor, norm: Norm, out: Tensor, *, accumulate: bool, factor: float = 1.0) -> Tensor:
+        """The call's rows stay tokens, since a replay cuts them down to the live ones."""
+        self._call(
+            "normalize",
+            len(x),
+            x=x,
+            norm=fields.of_norm(norm),
+            accumulate=accumulate,
+            factor=float(factor),
+            out=out,
+            size=len(norm.gain),
+            runs=x.shape[1] // len(norm.gain),
+        )
         return out
 
     def _pack_into(self, matrix: Matrix, weight: Tensor) -> None:

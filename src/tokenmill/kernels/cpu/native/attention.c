@@ -8,7 +8,6 @@
 #include "softmax.h"
 
 enum {
-    SPAN = 64,
     SPAN_PAGES = SPAN / PAGE,
     SEGMENT = 8 * SPAN,
     MAX_QUERIES = 48,  // of an item: they share each span while it is in the processor's cache
@@ -33,9 +32,7 @@ typedef struct {
 
 // Lies in a thread's scratch.
 typedef struct {
-    float queries[MAX_QUERIES][ROW];
-    float scores[MAX_QUERIES][ROW];   // of one span; they turn into weights
-    float outputs[MAX_QUERIES][ROW];  // of one segment
+    float rows[MAX_QUERIES * ROW];
     Softmax softmax[MAX_QUERIES];
     Pair panel[MAX_HEAD_SIZE];
     Range visible[MAX_QUERIES];   // positions; both bounds grow with the token
@@ -45,6 +42,10 @@ typedef struct {
 } Item;
 
 _Static_assert(sizeof(Item) <= SCRATCH_BYTES, "an item must fit in a thread's scratch");
+
+INLINE float *query_of(Item *item, int64_t q) { return item->rows + q * ROW; }
+INLINE float *scores_of(Item *item, int64_t q) { return query_of(item, q) + MAX_HEAD_SIZE; }  // of a span; then weights
+INLINE float *output_of(Item *item, int64_t q) { return scores_of(item, q) + SPAN; }          // of a segment
 
 typedef struct {
     int64_t first_query, rows;
@@ -101,8 +102,8 @@ static void score(const Cache *cache, const Span *span, Item *item) {
         if (span->num_tiles > 1) widen(&channels, item->panel);
         for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
             if (left >= tile->keys.end || right + LANES <= tile->keys.first) continue;
-            const float *queries = (float *)&item->queries[tile->first_query];
-            float *scores = (float *)&item->scores[tile->first_query] + left;
+            const float *queries = query_of(item, tile->first_query);
+            float *scores = scores_of(item, tile->first_query) + left;
             if (span->num_tiles > 1) multiply_panel(tile->rows, queries, item->panel, head_size, false, scores);
             else multiply_cached(tile->rows, queries, &channels, false, scores);
         }
@@ -114,7 +115,7 @@ static void cap_scores(float cap, const Span *span, Item *item) {
     for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++)
         for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
             for (int64_t key = tile->keys.first / LANES * LANES; key < tile->keys.end; key += LANES)
-                store(item->scores[q] + key, hyperbolic_tangent(load(item->scores[q] + key)) * cap);
+                store(scores_of(item, q) + key, hyperbolic_tangent(load(scores_of(item, q) + key)) * cap);
 }
 
 // A tile takes the slots of its keys and no others, which may hold NaN. Reading values prefetches the next span's keys.
@@ -136,8 +137,8 @@ static void gather_values(const Cache *cache, const Span *span, Item *item) {
         if (span->num_tiles > 1) widen(&slots, item->panel + span->keys.first);
         for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
             const int64_t first = tile->keys.first, depth = tile->keys.end - first;
-            const float *weights = (float *)&item->scores[tile->first_query] + first;
-            float *outputs = (float *)&item->outputs[tile->first_query] + channel;
+            const float *weights = scores_of(item, tile->first_query) + first;
+            float *outputs = output_of(item, tile->first_query) + channel;
             if (span->num_tiles > 1) multiply_panel(tile->rows, weights, item->panel + first, depth, true, outputs);
             else multiply_cached(tile->rows, weights, &slots, true, outputs);
         }
@@ -161,7 +162,7 @@ static void attend_segment(const Attend *op, Item *item, int64_t segment) {
     const Cache *cache = &op->cache;
     for (int64_t q = 0; q < item->count; q++) {
         item->softmax[q] = EMPTY_SOFTMAX;
-        memset(item->outputs[q], 0, round_up(cache->head_size, 2 * LANES) * sizeof(float));
+        memset(output_of(item, q), 0, round_up(cache->head_size, 2 * LANES) * sizeof(float));
     }
     const Range visible = visible_to(item, 0, item->count);
     const int64_t end = min(visible.end, (segment + 1) * SEGMENT);
@@ -173,8 +174,8 @@ static void attend_segment(const Attend *op, Item *item, int64_t segment) {
         if (op->soft_cap) cap_scores(op->soft_cap, &span, item);
         for (const Tile *tile = span.tiles; tile < span.tiles + span.num_tiles; tile++)
             for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
-                weigh(&item->softmax[q], tile->keys, within_span(item->visible[q], start), item->scores[q],
-                      item->outputs[q], cache->head_size);
+                weigh(&item->softmax[q], tile->keys, within_span(item->visible[q], start), scores_of(item, q),
+                      output_of(item, q), cache->head_size);
         gather_values(cache, &span, item);
     }
 }
@@ -183,8 +184,7 @@ static void attend_segment(const Attend *op, Item *item, int64_t segment) {
 static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     const Attend *op = step->op;
     const Run run = step->runs[run_number % step->num_runs];
-    const int64_t head_size = op->cache.head_size, group = op->num_heads / op->cache.num_kv_heads;
-    const int64_t qkv_heads = op->num_heads + 2 * op->cache.num_kv_heads;
+    const int64_t head_size = op->cache.head_size, group = op->qkv.num_heads / op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
     const double cap = op->soft_cap ? op->soft_cap : 1;
@@ -195,11 +195,12 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     for (int64_t q = 0; q < item->count; q++) {
         const int64_t token = first_token + (run.first_query + q) / group, position = length - (end_token - token);
         const int64_t head = item->kv_head * group + (run.first_query + q) % group;
-        const float *query = op->qkv + (token * qkv_heads + head) * head_size;
+        const float *query = query_at(&op->qkv, token, head, head_size);
         for (int64_t i = 0; i < head_size; i += LANES)
-            store(item->queries[q] + i, load_first(query + i, head_size - i) * scale);
-        item->visible[q] = (Range){max(position - op->behind + 1, 0), min(position + op->ahead, length)};
-        item->places[q] = token * op->num_heads + head;
+            store(query_of(item, q) + i, load_first(query + i, head_size - i) * scale);
+        const int64_t ahead = op->ahead + (op->further ? op->further[token] : 0);
+        item->visible[q] = (Range){max(position - op->behind + 1, 0), min(position + ahead, length)};
+        item->places[q] = token * op->qkv.num_heads + head;
     }
     return item;
 }
@@ -209,14 +210,19 @@ static float *result_at(const Attend *op, int64_t place) { return op->out + plac
 // A sink is a segment before all others, of one key whose value is zero.
 static Tally begin_result(const Attend *op, int64_t place) {
     memset(result_at(op, place), 0, op->cache.head_size * sizeof(float));
-    return op->sinks ? (Tally){op->sinks[place % op->num_heads], 1} : EMPTY_TALLY;
+    return op->sinks ? (Tally){op->sinks[place % op->qkv.num_heads], 1} : EMPTY_TALLY;
 }
 
 static void finish_result(const Attend *op, int64_t place, Tally tally) {
     const float share = (float)(op->cache.value_scale * cache_unit(op->cache.dtype)) / tally.total;
+    const int64_t head_size = op->cache.head_size, num_heads = op->qkv.num_heads;
+    const float *gates = op->qkv.gated ? query_at(&op->qkv, place / num_heads, place % num_heads, head_size) + head_size
+                                       : NULL;
     float *result = result_at(op, place);
-    for (int64_t i = 0, left = op->cache.head_size; left > 0; i += LANES, left -= LANES)
-        store_first(result + i, load_first(result + i, left) * share, left);
+    for (int64_t i = 0, left = head_size; left > 0; i += LANES, left -= LANES) {
+        const floats mean = load_first(result + i, left) * share;
+        store_first(result + i, gates ? mean * sigmoid(load_first(gates + i, left)) : mean, left);
+    }
 }
 
 static void attend_run(const void *context, int64_t run_number, Thread thread) {
@@ -228,7 +234,7 @@ static void attend_run(const void *context, int64_t run_number, Thread thread) {
     for (int64_t segment = visible.first / SEGMENT; segment * SEGMENT < visible.end; segment++) {
         attend_segment(op, item, segment);
         for (int64_t q = 0; q < item->count; q++)
-            fold(&tallies[q], result_at(op, item->places[q]), tally_of(&item->softmax[q]), item->outputs[q],
+            fold(&tallies[q], result_at(op, item->places[q]), tally_of(&item->softmax[q]), output_of(item, q),
                  op->cache.head_size);
     }
     for (int64_t q = 0; q < item->count; q++) finish_result(op, item->places[q], tallies[q]);
@@ -247,7 +253,7 @@ static void attend_segment_of_run(const void *context, int64_t number, Thread th
     for (int64_t q = 0; q < item->count; q++) {
         Partial *partial = partial_at(step, item->places[q], segment);
         partial->tally = tally_of(&item->softmax[q]);
-        memcpy(partial->output, item->outputs[q], step->op->cache.head_size * sizeof(float));
+        memcpy(partial->output, output_of(item, q), step->op->cache.head_size * sizeof(float));
     }
 }
 
@@ -267,14 +273,14 @@ void op_attend(Pool *pool, const void *arguments, int64_t rows) {
     int32_t sequences = 0, longest = 0;
     for (; sequences < op->num_sequences && op->query_starts[sequences] < rows; sequences++)
         longest = max(longest, op->context_lengths[sequences]);
-    const int64_t all_queries = op->query_starts[sequences] * op->num_heads, threads = pool_threads(pool);
+    const int64_t all_queries = op->query_starts[sequences] * op->qkv.num_heads, threads = pool_threads(pool);
     // A few long runs would not divide evenly among the threads, so their segments are shared out.
     int64_t segments = divide_up(longest, SEGMENT);
     if (threads == 1 || all_queries * segments > op->num_partials) segments = 1;
     // Shorter runs only if threads would otherwise have nothing to do.
     const int64_t queries_per_run = min(divide_up(all_queries * segments, threads), MAX_QUERIES);
 
-    const int64_t group = op->num_heads / op->cache.num_kv_heads;
+    const int64_t group = op->qkv.num_heads / op->cache.num_kv_heads;
     Run *runs = (Run *)op->workspace;
     int64_t num_runs = 0;
     for (int32_t sequence = 0; sequence < sequences; sequence++) {

@@ -8,7 +8,7 @@
 #include "shorts.h"
 #include "tile.h"
 
-enum { PAGE = 16, MAX_HEAD_SIZE = 256 };
+enum { PAGE = 16, MAX_HEAD_SIZE = 512 };
 
 // As WITH_DTYPE, with the types that only a cache may have.
 #define WITH_CACHE_DTYPE(dtype, ...) \
@@ -22,6 +22,11 @@ enum { PAGE = 16, MAX_HEAD_SIZE = 256 };
 INLINE int64_t page_offset(const Cache *cache, int64_t block, int64_t kv_head, int64_t offset) {
     const int64_t first_slot = (block * cache->num_kv_heads + kv_head) * cache->block_size + offset / PAGE * PAGE;
     return first_slot * cache->head_size * size_of(cache->dtype);
+}
+
+// The head's gates, if there are any, follow it. The token's keys begin where a head after its last would.
+INLINE float *query_at(const Projections *qkv, int64_t token, int64_t head, int64_t head_size) {
+    return qkv->rows + token * qkv->width + head * (1 + qkv->gated) * head_size;
 }
 
 // A vector of bytes from each address. Only where a vector fills a page's width may the two lie apart.

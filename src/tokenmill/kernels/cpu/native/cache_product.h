@@ -8,7 +8,9 @@
 #include "tile.h"
 
 enum {
-    ROW = MAX_HEAD_SIZE + CACHE_LINE / sizeof(float),  // not a power of two, so that rows fall in different cache sets
+    SPAN = 64,  // keys
+    // A query, its scores and its output. It has an odd number of cache lines, so that rows fall in different sets.
+    ROW = MAX_HEAD_SIZE + SPAN + MAX_HEAD_SIZE + CACHE_LINE / sizeof(float),
     STREAMS = LANES < PAGE ? 1 : 2,  // of prefetches: a pair of the widest vectors of keys takes two pages
 };
 

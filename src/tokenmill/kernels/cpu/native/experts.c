@@ -47,7 +47,10 @@ static void choose(const void *context, int64_t token, Thread thread) {
     float total = 0;
     for (int64_t i = 0; i < (renormalised ? num_chosen : count); i++)
         total += exponential_of(scores[renormalised ? chosen[i].expert : i] - top);
-    for (int64_t i = 0; i < num_chosen; i++) chosen[i].weight = exponential_of(scores[chosen[i].expert] - top) / total;
+    for (Choice *choice = chosen; choice < chosen + num_chosen; choice++) {
+        choice->weight = exponential_of(scores[choice->expert] - top) / total;
+        if (round->op->scales) choice->weight *= round->op->scales[choice->expert];
+    }
 }
 
 static void sort_into_groups(Round *round) {

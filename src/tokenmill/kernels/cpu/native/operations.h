@@ -74,6 +74,16 @@ typedef struct {
     int64_t head_size;
 } Cache;
 
+// Each token's queries, keys and values, of which AttentionSpec.projections may leave some out.
+typedef struct {
+    float *rows;
+    int64_t width;
+    int64_t num_heads;
+    int64_t gated;
+    int64_t has_keys;
+    int64_t has_values;
+} Projections;
+
 typedef struct {
     Matrix matrix;
     const char *weight;
@@ -134,11 +144,23 @@ typedef struct {
 } Scale;
 
 typedef struct {
+    float *x;
+    int64_t size;
+    const float *y;
+    int64_t y_size;
+    int64_t first_column;
+    int64_t num_columns;  // `size`, or 1
+    int64_t sigmoid;
+} Multiply;
+
+typedef struct {
     const float *x;
     Norm norm;
-    int64_t accumulate;  // add to `out`, which is the residual
+    int64_t accumulate;  // add to `out`, which is the residual, and multiply the sum by the factor
+    double factor;
     float *out;
-    int64_t size;
+    int64_t size;  // of a run
+    int64_t runs;  // in a row
 } Normalize;
 
 typedef struct {
@@ -160,6 +182,7 @@ typedef struct {
     int64_t count;
     int64_t num_chosen;
     int64_t renormalised;
+    const float *scales;  // [count], or null
     Matrix up;  // the first expert's; the others' panels and biases follow its own
     Matrix down;
     Activation activation;
@@ -175,10 +198,10 @@ typedef struct {
 } MixExperts;
 
 typedef struct {
-    float *qkv;
-    int64_t num_heads;
+    Projections qkv;
     Norm query_norm;
     Norm key_norm;
+    Norm value_norm;
     const float *rotary;  // or null
     int64_t rotated;
     const int32_t *positions;
@@ -187,13 +210,13 @@ typedef struct {
 } RotateAndStore;
 
 typedef struct {
-    const float *qkv;  // after rotate_and_store
-    int64_t num_heads;
+    Projections qkv;  // after rotate_and_store
     double scale;
     double soft_cap;     // 0: there is none
     const float *sinks;  // or null
     int64_t behind;  // a query at p sees the keys after p - behind and before p + ahead
     int64_t ahead;
+    const int32_t *further;  // or null: each token's addition to `ahead`
     Cache cache;
     int64_t num_sequences;
     const int32_t *query_starts;
@@ -205,6 +228,27 @@ typedef struct {
     char *partials;      // [num_partials][2 + head_size] floats
     int64_t num_partials;
 } Attend;
+
+typedef struct {
+    const float *qkvz;
+    const float *steps;
+    int64_t num_key_heads;
+    int64_t num_value_heads;
+    int64_t key_size;
+    int64_t value_size;
+    const float *convolution;
+    int64_t taps;  // its rows
+    const float *decay_rates;
+    const float *step_bias;
+    Norm norm;
+    float *matrices;  // in strips, as delta.c lays them out
+    float *tails;
+    int64_t num_sequences;
+    const int32_t *query_starts;
+    const int32_t *reads;
+    const int32_t *writes;
+    float *out;
+} Recur;
 
 typedef struct {
     const float *logits;
@@ -222,8 +266,8 @@ typedef struct {
 
 // Each takes the struct of its name.
 typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
-EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_scale, op_normalize,
-    op_linear, op_mix_experts, op_rotate_and_store, op_attend, op_mask, op_sample;
+EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_scale, op_multiply,
+    op_normalize, op_linear, op_mix_experts, op_rotate_and_store, op_attend, op_recur, op_mask, op_sample;
 
 typedef struct {
     Operation *operation;

@@ -5,7 +5,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { SCRATCH_BYTES = 256 << 10 };
+enum { SCRATCH_BYTES = 320 << 10 };
 
 typedef struct Pool Pool;
 

@@ -34,18 +34,23 @@ INLINE void store_head(DType dtype, const Cache *cache, int64_t slot, int64_t kv
     }
 }
 
+static void prepare_head(const RotateAndStore *op, const Norm *norm, int64_t token, float *head) {
+    if (norm->gain) normalize_row(norm, head, head, op->cache.head_size);
+    if (op->rotary) rotate(head, op->rotary + op->positions[token] * op->rotated, op->rotated / 2);
+}
+
 static void process_token(const RotateAndStore *op, int64_t token) {
     const int64_t head_size = op->cache.head_size, num_kv_heads = op->cache.num_kv_heads;
-    float *queries = op->qkv + token * (op->num_heads + 2 * num_kv_heads) * head_size;
-    const float *keys = queries + op->num_heads * head_size, *values = keys + num_kv_heads * head_size;
-    for (float *head = queries; head < values; head += head_size) {
-        const Norm *norm = head < keys ? &op->query_norm : &op->key_norm;
-        if (norm->gain) normalize_row(norm, head, head, head_size);
-        if (op->rotary) rotate(head, op->rotary + op->positions[token] * op->rotated, op->rotated / 2);
+    for (int64_t h = 0; h < op->qkv.num_heads; h++)
+        prepare_head(op, &op->query_norm, token, query_at(&op->qkv, token, h, head_size));
+    if (!op->qkv.has_keys) return;
+    float *key = query_at(&op->qkv, token, op->qkv.num_heads, head_size), copy[MAX_HEAD_SIZE];
+    for (int64_t h = 0; h < num_kv_heads; h++, key += head_size) {
+        float *value = op->qkv.has_values ? key + num_kv_heads * head_size : memcpy(copy, key, head_size * sizeof *key);
+        if (op->value_norm.gain) normalize_row(&op->value_norm, value, value, head_size);
+        prepare_head(op, &op->key_norm, token, key);
+        WITH_CACHE_DTYPE(op->cache.dtype, store_head(DTYPE, &op->cache, op->slots[token], h, key, value));
     }
-    for (int64_t h = 0; h < num_kv_heads; h++)
-        WITH_CACHE_DTYPE(op->cache.dtype, store_head(DTYPE, &op->cache, op->slots[token], h, keys + h * head_size,
-                                                     values + h * head_size));
 }
 
 static void process_tokens(const void *context, int64_t item, Thread thread) {

@@ -61,16 +61,33 @@ static void scale_row(const void *arguments, int64_t row, Thread thread) {
 
 void op_scale(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, scale_row, arguments); }
 
-static void normalize(const void *arguments, int64_t row, Thread thread) {
+static void multiply_row(const void *arguments, int64_t row, Thread thread) {
     (void)thread;
-    const Normalize *op = arguments;
-    const float *x = op->x + row * op->size;
-    float *out = op->out + row * op->size;
-    const Moments moments = moments_of(&op->norm, x, op->size);
+    const Multiply *op = arguments;
+    float *x = op->x + row * op->size;
+    const float *y = op->y + row * op->y_size + op->first_column;
+    const floats only = op->sigmoid ? sigmoid(splat(*y)) : splat(*y);
     for (int64_t i = 0, left = op->size; left > 0; i += LANES, left -= LANES) {
-        const floats y = normalized(&op->norm, moments, x, i, op->size);
-        store_first(out + i, op->accumulate ? y + load_first(out + i, left) : y, left);
+        floats factors = only;
+        if (op->num_columns > 1) factors = op->sigmoid ? sigmoid(load_first(y + i, left)) : load_first(y + i, left);
+        store_first(x + i, load_first(x + i, left) * factors, left);
     }
 }
 
-void op_normalize(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, normalize, arguments); }
+void op_multiply(Pool *pool, const void *arguments, int64_t rows) { parallel_for(pool, rows, multiply_row, arguments); }
+
+static void normalize_run(const void *arguments, int64_t run, Thread thread) {
+    (void)thread;
+    const Normalize *op = arguments;
+    const float *x = op->x + run * op->size, factor = op->factor;
+    float *out = op->out + run * op->size;
+    const Moments moments = moments_of(&op->norm, x, op->size);
+    for (int64_t i = 0, left = op->size; left > 0; i += LANES, left -= LANES) {
+        const floats y = normalized(&op->norm, moments, x, i, op->size);
+        store_first(out + i, op->accumulate ? (y + load_first(out + i, left)) * factor : y, left);
+    }
+}
+
+void op_normalize(Pool *pool, const void *arguments, int64_t rows) {
+    parallel_for(pool, rows * ((const Normalize *)arguments)->runs, normalize_run, arguments);
+}
