@@ -20,7 +20,7 @@ def load_oracle(folder, dtype=torch.float32, device="cpu"):
 
 
 def has_experts(model):
-    return hasattr(model.config, "num_experts_per_tok")
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
 def random_prompts(lengths, vocab_size=300, seed=0):

@@ -21,9 +21,11 @@ _TOKEN_TABLES = ("embed_tokens", "wte")
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"(module\.)?(base_model\.model\.)+")
-_TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")  # within a model that also sees images
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)(\.|$)")
-_MIXTURE = re.compile(r"\.(mlp|block_sparse_moe)\.(experts|gate|router)(\.|$)")
+_TEXT_MODEL = re.compile(r"(model\.)?(language|text)_model\.(model\.)?")  # within a model that also sees images
+_VISION = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|audio_tower|embed_(vision|audio))(\.|$)"
+)
+_MIXTURE = re.compile(r"\.((mlp|block_sparse_moe)\.(experts|gate|router)|\d+\.(experts|router))(\.|$)")
 _ADAPTER = r"(\.(?P<adapter>(?!weight$|bias$)[^.]+))?"  # save_pretrained() removes the adapter's name; state_dict() not
 _ENDINGS: dict[Role, str] = {
     "down": rf"lora_A{_ADAPTER}\.weight",

@@ -1,6 +1,6 @@
 """A model's shape, in one vocabulary for every family and every spelling of config.json."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tokenmill.config.pooler import Pooler
@@ -12,7 +12,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # gpt-oss's: g * sigmoid(1.702 * g) * (v + 1), where the gate g is at most CLAMP and the value v is within +-CLAMP.
 ExpertActivation = Literal[Activation, "clamped_swiglu"]
 CLAMP = 7.0
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE, MAX_RECURRENT_HEAD_SIZE = 512, 128
 MAX_EXPERTS, MAX_CHOSEN_EXPERTS = 512, 16
 
 
@@ -22,7 +22,7 @@ class RotaryConfig:
 
     size: int  # how many of a head's channels rotate; even
     theta: float
-    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
+    scaling: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"] = "default"
     factor: float = 1.0
     trained_length: int = 0  # the context before scaling: dynamic, llama3, yarn and longrope
     low_freq_factor: float = 1.0  # llama3
@@ -33,6 +33,10 @@ class RotaryConfig:
     short_factors: tuple[float, ...] = ()  # longrope: each divides the frequency of one pair of channels
     long_factors: tuple[float, ...] = ()
     attention_factor: float = 1.0  # multiplies cosines and sines
+    turning_share: float = 1.0  # proportional: only this share of the pairs, the fastest, turn at all
+    # Where an image's tokens have three positions: how many pairs go by its time, its row and its column.
+    mrope_section: tuple[int, ...] = ()
+    mrope_interleaved: bool = False  # the pairs take the three in turn, and not in three runs
     of_window_layers: "RotaryConfig | None" = None  # where they rotate otherwise
 
     @property
@@ -52,6 +56,8 @@ class ExpertsConfig:
     intermediate_size: int  # of each expert
     layers: tuple[int, ...]  # those that have experts in place of the MLP
     renormalised: bool = True  # the chosen experts' weights sum to 1
+    shared_size: int = 0  # of the expert that every token takes
+    beside_mlp: bool = False  # their layers keep the MLP too
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class Borrowed:
     remote_code: tuple[tuple[str, str, str], ...] = ()  # each a key of auto_map, a folder, and module.Class in that
 
 
+@dataclass(frozen=True)
 class RecurrentConfig:
     """Gated DeltaNet, as DeltaSpec defines it."""
 
@@ -99,6 +106,7 @@ class ModelConfig:
     cache_owners: tuple[int, ...] = ()  # for each layer, the one whose keys it reads; empty where each has its own
     pooler: Pooler | None = None  # with it, the model gives vectors or scores and has no lm_head
     gated_mlp: bool = False
+    gated_attention: bool = False  # Qwen3.5
     attention_bias: bool = False  # Llama, Qwen3; for OPT, enable_bias
     mlp_bias: bool = False  # Llama; for OPT, enable_bias
     qk_layernorm: bool = False  # Phi
@@ -107,6 +115,11 @@ class ModelConfig:
     score_cap: float | None = None  # soft caps, as AttentionSpec defines them
     logit_cap: float | None = None
     fits_float16: bool = True  # whether its activations do
+    # Gemma 4
+    keys_as_values: bool = False  # in the layers with no window
+    looks_ahead: bool = False  # in those with one, an image's tokens see each other
+    widens_sharers: bool = False  # the MLP is twice as wide in a layer that reads another's keys
+    layer_inputs: tuple[int, int] | None = None  # the rows of a second embedding, and its size for each layer
     # OPT
     embedding_size: int | None = None  # word_embed_proj_dim, where it differs from hidden_size
     norm_before: bool = True
@@ -124,3 +137,20 @@ class ModelConfig:
         """Its num_kv_heads and head_size."""
         is_full = self.windows[layer] is None
         return self.full_heads if self.full_heads and is_full else (self.num_kv_heads, self.head_size)
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """With the sizes that this layer has, where layers differ."""
+        if not (self.full_heads or self.widens_sharers):
+            return self
+        num_kv_heads, head_size = self.heads_of(layer)
+        inner = self.intermediate_size * (1 + (self.widens_sharers and self.projections_of(layer) == "q"))
+        return replace(self, num_kv_heads=num_kv_heads, head_size=head_size, intermediate_size=inner)
+
+    def projections_of(self, layer: int) -> Literal["qkv", "qk", "q"]:
+        """As AttentionSpec defines them."""
+        if self.cache_owners and self.cache_owners[layer] != layer:
+            return "q"
+        return "qk" if self.keys_as_values and self.windows[layer] is None else "qkv"
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrent is not None and layer in self.recurrent.layers

@@ -95,15 +95,17 @@ def model_config(config: Entries, *, pools: bool = False, plugin: str | None = N
     config.require_neutral("is_causal", True)
     config.require_neutral("is_encoder_decoder", False)
     config.require_neutral("pruned_heads", {})
-    config.require_neutral("per_layer_config", {})
 
     model = read(config)
-    if model.head_size % 2 or model.head_size > MAX_HEAD_SIZE:
-        raise config.error(f"the head size is {model.head_size}, but it must be even and at most {MAX_HEAD_SIZE}")
-    if model.num_heads % model.num_kv_heads:
-        raise config.error(
-            f"num_attention_heads ({model.num_heads}) is not a multiple of num_key_value_heads ({model.num_kv_heads})"
-        )
+    if "per_layer_config" not in config.keys_read:
+        config.require_neutral("per_layer_config", {})
+    for num_kv_heads, head_size in filter(None, [(model.num_kv_heads, model.head_size), model.full_heads]):
+        if head_size % 2 or head_size > MAX_HEAD_SIZE:
+            raise config.error(f"the head size is {head_size}, but it must be even and at most {MAX_HEAD_SIZE}")
+        if model.num_heads % num_kv_heads:
+            raise config.error(
+                f"num_attention_heads ({model.num_heads}) is not a multiple of num_key_value_heads ({num_kv_heads})"
+            )
     return model
 
 
@@ -123,7 +125,7 @@ def _family(config: Entries, pools: bool) -> Family:
             f"{'for pooling' if pools else 'without transformers'}; "
             f"use a model of one of these types: {', '.join([*FAMILIES, *encoders.ENCODERS])}."
         )
-    stem = re.sub("(ForCausalLM|LMHeadModel|Model)$", "", family.architecture)
+    stem = re.sub("(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)$", "", family.architecture)
     if pools and any(re.fullmatch(stem + _POOLING_CLASSES, str(name), re.IGNORECASE) for name in architectures):
         return family
     if architectures and family.architecture.lower() not in (str(name).lower() for name in architectures):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.config import kinds
@@ -15,7 +16,8 @@ _SCALING_KEYS = {
     *("beta_fast", "beta_slow", "truncate", "attention_factor", "attn_factor", "mscale", "mscale_all_dim", "finetuned"),
     *("short_factor", "long_factor"),
 }
-_SCALINGS = kinds.choice("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+SCALINGS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+FIXED_SCALINGS = ("default", "linear", "llama3", "yarn")  # whose rows do not depend on a sequence's length
 _FACTORS = kinds.Kind("a list of positive numbers", lambda values: tuple(map(kinds.POSITIVE_NUMBER.normalise, values)))
 
 
@@ -25,7 +27,7 @@ def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
     if "rope_parameters" not in flat and "rope_scaling" not in flat:
         return flat
     parameters = flat.pop("rope_parameters", None)
-    if flat.get("model_type", "gemma3_text") == "gemma3_text":  # an override names no type
+    if flat.get("model_type", "gemma3_text") in ("gemma3_text", "gemma4_text"):  # an override names no type
         parameters = _of_full_layers(parameters, flat)
         flat["rope_scaling"] = _of_full_layers(flat.get("rope_scaling"), flat)
     scaling = flat["rope_scaling"] = flat.get("rope_scaling") or parameters
@@ -38,7 +40,7 @@ def flatten_rotary(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_full_layers(parameters: Any, flat: dict[str, Any]) -> Any:
-    """Gemma 3 has parameters for each type of layer. Those of its window layers move into `flat`."""
+    """Gemma has parameters for each type of layer. Those of its window layers move into `flat`."""
     if not isinstance(parameters, dict) or not parameters.keys() & {"full_attention", "sliding_attention"}:
         return parameters
     flat[WINDOW_SCALING] = own = parameters.get("sliding_attention")
@@ -48,7 +50,9 @@ def _of_full_layers(parameters: Any, flat: dict[str, Any]) -> Any:
     return parameters.get("full_attention")
 
 
-def read_rotary(config: Entries, size: int, max_positions: int, theta: float = 10000.0) -> tuple[RotaryConfig, int]:
+def read_rotary(
+    config: Entries, size: int, max_positions: int, theta: float = 10000.0, scalings: Sequence[str] = SCALINGS
+) -> tuple[RotaryConfig, int]:
     """The rotation of `size` channels, and the context length that its scaling gives."""
     if size < 2 or size % 2:
         raise config.error(
@@ -56,7 +60,8 @@ def read_rotary(config: Entries, size: int, max_positions: int, theta: float = 1
         )
     values = config.get("rope_scaling", kinds.MAPPING, {})
     entries = Entries(values, f"the rotary scaling of {config.origin}", config.remedy)
-    scaling = entries.get("rope_type", _SCALINGS) or entries.get("type", _SCALINGS, "default")
+    known = kinds.choice(*scalings)
+    scaling = entries.get("rope_type", known) or entries.get("type", known, "default")
     for key in sorted(values.keys() - _SCALING_KEYS):
         entries.require_neutral(key)
 
@@ -67,6 +72,10 @@ def read_rotary(config: Entries, size: int, max_positions: int, theta: float = 1
         if "rope_type" not in values and "type" not in values:
             entries.require_neutral("factor", 1)  # a factor with no type to apply it
         return rotary, max_positions
+
+    if scaling == "proportional":
+        share = config.get("partial_rotary_factor", kinds.FRACTION, 1.0)
+        return dataclasses.replace(rotary, factor=entries.number("factor", 1), turning_share=share), max_positions
 
     trained_length = config.count(
         "original_max_position_embeddings", entries.count("original_max_position_embeddings", max_positions)

@@ -4,12 +4,15 @@
 """
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, Batch, Experts, KVCache, Norm
+from tokenmill.kernels.operands import AttentionSpec, Batch, DeltaSpec, Experts, KVCache, Norm, States
 from tokenmill.layers.linear import Linear
+
+Memory = Any  # what a layer's attention keeps between steps: a KVCache, or for a Recurrence its States
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,25 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """Gated DeltaNet, in the place of attention."""
+
+    kernels: Kernels
+    qkvz: Linear
+    steps: Linear  # a matrix of its own, since it stays in 16 bits where the other is quantised
+    spec: DeltaSpec
+    output: Linear
+
+    def __call__(self, x: Tensor, states: States, batch: Batch, *, add_to: Tensor | None) -> Tensor:
+        qkvz, steps = self.qkvz(x, batch.routing), self.steps(x, batch.routing)
+        return self.output(self.kernels.recur(qkvz, steps, self.spec, states, batch), batch.routing, add_to=add_to)
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
 class Mlp:
     up: Linear  # with its activation, and its gates if it has any
     down: Linear
@@ -34,25 +56,56 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    """An MLP that every token takes, weighted by the sigmoid of one score."""
+
+    score: Linear
+    up: Linear
+    down: Linear  # of a shard, only its term: the mixture sums all its experts at once
+
+
+@dataclass(frozen=True)
 class Mixture:
     """Experts, in the place of an MLP."""
 
     kernels: Kernels
     experts: Experts
     norm: Norm
+    shared: SharedExpert | None = None
 
     def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor:
-        return self.kernels.mix_experts(x, self.experts, batch, norm=self.norm, residual=add_to)
+        kernels, shared, routing = self.kernels, self.shared, batch.routing
+        if shared is None:
+            return kernels.mix_experts(x, self.experts, batch, norm=self.norm, residual=add_to)
+        inner = kernels.multiply(shared.up(x, routing), shared.score(x, routing), range(1), sigmoid=True)
+        routed = kernels.mix_experts(x, self.experts, batch, norm=self.norm, residual=add_to)  # may overwrite x
+        return shared.down(inner, routing, add_to=routed)
+
+
+@dataclass(frozen=True)
+class MlpAndMixture:
+    """Both read the same input, and each result is normalised before they are added."""
+
+    kernels: Kernels
+    mlp: Mlp
+    mlp_norm: Norm
+    mixture: Mixture
+    mixture_norm: Norm
+
+    def __call__(self, x: Tensor, batch: Batch, *, add_to: Tensor | None) -> Tensor:
+        assert add_to is None
+        dense = self.kernels.normalize(self.mlp(x, batch, add_to=None), self.mlp_norm)
+        return self.kernels.add_normalized(dense, self.mixture(x, batch, add_to=None), self.mixture_norm)
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     """Attention, then the MLP. Each has within it the norm that comes before it."""
 
-    attention: Attention
-    mlp: Mlp | Mixture
+    attention: Attention | Recurrence
+    mlp: FeedForward
 
-    def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: Memory, batch: Batch) -> Tensor:
         hidden = self.attention(hidden, cache, batch, add_to=hidden)
         return self.mlp(hidden, batch, add_to=hidden)
 
@@ -64,7 +117,7 @@ class ParallelLayer(DecoderLayer):
     kernels: Kernels
     norm: Norm
 
-    def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: Memory, batch: Batch) -> Tensor:
         x = self.kernels.normalize(hidden, self.norm)
         return self.mlp(x, batch, add_to=self.attention(x, cache, batch, add_to=hidden))
 
@@ -77,7 +130,7 @@ class PostNormLayer(DecoderLayer):
     attention_norm: Norm
     mlp_norm: Norm
 
-    def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: Memory, batch: Batch) -> Tensor:
         hidden = self.kernels.normalize(self.attention(hidden, cache, batch, add_to=hidden), self.attention_norm)
         return self.kernels.normalize(self.mlp(hidden, batch, add_to=hidden), self.mlp_norm)
 
@@ -89,8 +142,11 @@ class SandwichLayer(DecoderLayer):
     kernels: Kernels
     attention_norm: Norm
     mlp_norm: Norm
+    factor: float = 1.0  # of the whole stream, at the end
 
-    def __call__(self, hidden: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, cache: Memory, batch: Batch) -> Tensor:
         attended = self.attention(hidden, cache, batch, add_to=None)
         hidden = self.kernels.add_normalized(hidden, attended, self.attention_norm)
-        return self.kernels.add_normalized(hidden, self.mlp(hidden, batch, add_to=None), self.mlp_norm)
+        return self.kernels.add_normalized(
+            hidden, self.mlp(hidden, batch, add_to=None), self.mlp_norm, factor=self.factor
+        )

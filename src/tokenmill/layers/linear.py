@@ -25,6 +25,10 @@ class Linear:
             x, self.matrix, norm=self.norm, activation=self.activation, residual=add_to, adapters=adapters
         )
 
+    def as_term(self) -> "Linear":
+        """Without the sum over shards, if it ends in one, for a caller that adds more terms first."""
+        return self
+
 
 @dataclass(frozen=True)
 class Embedding:

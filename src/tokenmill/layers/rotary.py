@@ -69,6 +69,8 @@ class Rotary:
             return plain
         if config.scaling == "linear":
             return plain / config.factor
+        if config.scaling == "proportional":
+            return plain / config.factor * (pairs < config.turning_share * config.size // 2)
         # Fast pairs keep their frequency and slow ones are divided by the factor, with a ramp between.
         slowed = _llama3_ramp(config, plain) if config.scaling == "llama3" else _yarn_ramp(config, pairs)
         return torch.lerp(plain, plain / config.factor, slowed.clamp(0, 1))

@@ -3,7 +3,7 @@
 A matrix that is cut along its outputs needs none: it is an ordinary Linear, whose outputs are the next one's inputs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -18,8 +18,14 @@ class SummedLinear(Linear):
     """Cut along its inputs, so each rank's product is one term of the sum. Only the first rank has the bias."""
 
     shards: Group
+    is_term: bool = False
+
+    def as_term(self) -> "SummedLinear":
+        return replace(self, is_term=True)
 
     def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor | None = None) -> Tensor:
+        if self.is_term:
+            return super().__call__(x, routing, add_to=add_to)
         # The residual stream is the larger number, so it joins last and is rounded once, not once for each rank.
         total = self.shards.sum(super().__call__(x, routing))
         return total if add_to is None else self.kernels.add(add_to, total)

@@ -31,6 +31,8 @@ def load_model(
     family = load_plugin(config.plugin) if config.plugin else import_module(f"tokenmill.models.{module}")
     model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
     left_over = [name for name in checkpoint.unread() if not name.endswith(tuple(getattr(family, "UNUSED", ())))]
+    if hasattr(family, "is_unused"):
+        left_over = [name for name in left_over if not family.is_unused(config, name)]
     if config.pooler is not None:
         left_over = [name for name in left_over if _HEADS.isdisjoint(name.split("."))]
     check_all_used(config, left_over)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import AttentionSpec, Norm
 from tokenmill.layers.axis import Axis
-from tokenmill.layers.blocks import Attention, DecoderLayer, Mixture, Mlp
+from tokenmill.layers.blocks import Attention, DecoderLayer, FeedForward, Mlp, Recurrence
 from tokenmill.layers.decoder import Decoder
 from tokenmill.models.loader import Weights
 from tokenmill.weights.quantised.cache_scales import read_cache_scales
@@ -28,10 +29,15 @@ def attention_spec(
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
     sinks: Tensor | None = None,
+    normed_values: bool = False,
 ) -> AttentionSpec:
     """`weights` are those of the layer's attention module."""
     key_scale, value_scale = read_cache_scales(
-        weights.checkpoint, weights.prefix, config.num_kv_heads, keys_normed=key_norm is not None
+        weights.checkpoint,
+        weights.prefix,
+        config.num_kv_heads,
+        keys_normed=key_norm is not None,
+        values_normed=normed_values,
     )
     rotary, window = weights.rotary, config.windows[layer]
     return AttentionSpec(
@@ -42,8 +48,12 @@ def attention_spec(
         rotary=None if rotary is None else rotary.table if window is None else rotary.window_table,
         query_norm=query_norm,
         key_norm=key_norm,
+        normed_values=normed_values,
         window=window,
         soft_cap=config.score_cap,
+        projections=config.projections_of(layer),
+        gated=config.gated_attention,
+        looks_ahead=config.looks_ahead and window is not None,
         sinks=sinks,
         key_scale=key_scale,
         value_scale=value_scale,
@@ -73,9 +83,16 @@ def self_attention(
     )
 
 
-def gated_mlp(weights: Weights, norm: Norm, *, bias: bool = False, halves: Mapping[str, Axis] | None = None) -> Mlp:
+def gated_mlp(
+    weights: Weights,
+    norm: Norm,
+    *,
+    bias: bool = False,
+    halves: Mapping[str, Axis] | None = None,
+    inner: Axis | None = None,
+) -> Mlp:
     """`weights` are those of the MLP's module."""
-    config, inner = weights.config, weights.inner
+    config, inner = weights.config, inner or weights.inner
     halves = halves or {"gate_proj": inner, "up_proj": inner}
     return Mlp(
         weights.linear(halves, config.hidden_size, bias=bias, norm=norm, activation=config.activation, gated=True),
@@ -94,23 +111,33 @@ def llama_attention(*, qkv_bias: bool, output_bias: bool, qk_norm: bool) -> Bloc
     return attention
 
 
-def pre_norm_decoder(weights: Weights, attention: Block[Attention], mlp: Block[Mlp | Mixture]) -> Decoder:
+def pre_norm_decoder(
+    weights: Weights, attention: Block[Attention | Recurrence], mlp: Block[FeedForward], *, norm_offset: float = 0.0
+) -> Decoder:
     """RMSNorm before each block and before the head, under Llama's names."""
-    model, hidden, eps = weights.below_optional("model"), weights.config.hidden_size, weights.config.norm_eps
+    model, config = weights.below_optional("model"), weights.config
+
+    def norm(scope: Weights, name: str) -> Norm:
+        return scope.rms_norm(name, config.hidden_size, config.norm_eps, offset=norm_offset)
 
     def layer(index: int, scope: Weights) -> DecoderLayer:
         return DecoderLayer(
-            attention(index, scope, scope.rms_norm("input_layernorm", hidden, eps)),
-            mlp(index, scope, scope.rms_norm("post_attention_layernorm", hidden, eps)),
+            attention(index, scope, norm(scope, "input_layernorm")),
+            mlp(index, scope, norm(scope, "post_attention_layernorm")),
         )
 
     tokens, head = model.vocabulary("embed_tokens")
     return Decoder(
         embed=lambda batch: tokens(batch.token_ids, batch.routing),
         layers=model.layers("layers", layer),
-        logits=head.after(model.rms_norm("norm", hidden, eps)),
+        logits=head.after(norm(model, "norm")),
         rotary=weights.rotary,
     )
+
+
+def embedding_factor(weights: Weights, size: int) -> float:
+    """Gemma's, which is rounded as it was in training."""
+    return torch.tensor(size**0.5, dtype=weights.kernels.dtype, device="cpu").item()
 
 
 def llama_style(

@@ -12,7 +12,7 @@ from tokenmill.config.model import ExpertActivation, ExpertsConfig
 from tokenmill.kernels.operands import Experts, Matrix, Norm
 from tokenmill.kernels.quantised import Quantised
 from tokenmill.layers.axis import Axis
-from tokenmill.layers.blocks import Mixture
+from tokenmill.layers.blocks import Mixture, SharedExpert
 from tokenmill.layers.sharded import SummedMixture
 from tokenmill.models.loader import NOT_HELD, Weights
 from tokenmill.weights.quantised.on_load import as_configured
@@ -33,7 +33,16 @@ class ExpertsLayout:
     transposed: bool = False  # those tensors are [experts, inputs, outputs], unless they are quantised
 
 
-def mixture(weights: Weights, norm: Norm, layout: ExpertsLayout, activation: ExpertActivation) -> Mixture:
+def mixture(
+    weights: Weights,
+    norm: Norm,
+    layout: ExpertsLayout,
+    activation: ExpertActivation,
+    *,
+    shared: SharedExpert | None = None,
+    router_norm: Norm | None = None,
+    scales: Tensor | None = None,
+) -> Mixture:
     """`weights` are those of the module that holds the router and the experts."""
     config, kernels, shards = weights.config.experts, weights.kernels, weights.peers.shards
     assert config is not None
@@ -41,8 +50,11 @@ def mixture(weights: Weights, norm: Norm, layout: ExpertsLayout, activation: Exp
     (router,) = weights.read_matrix(layout.router, weights.held(config.count), Axis.of(weights.config.hidden_size))
     bias = weights.read(f"{layout.router}.bias", config.count) if layout.bias else None
     scores = kernels.pack(dense(router), bias) if weights.is_held else NOT_HELD
-    experts = Experts(scores, reader.up(), reader.down(), activation, config.num_chosen, config.renormalised)
-    return Mixture(kernels, experts, norm) if shards.size == 1 else SummedMixture(kernels, experts, norm, shards=shards)
+    up, down = reader.up(), reader.down()
+    experts = Experts(scores, up, down, activation, config.num_chosen, config.renormalised, router_norm, scales)
+    if shards.size == 1:
+        return Mixture(kernels, experts, norm, shared)
+    return SummedMixture(kernels, experts, norm, shared, shards=shards)
 
 
 class _Reader:

@@ -1,12 +1,10 @@
 """Gemma 3: norms after each block as well as before, scaled embeddings, and a window in most layers."""
 
-import torch
-
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import Norm
 from tokenmill.layers.blocks import Attention, DecoderLayer, SandwichLayer
 from tokenmill.layers.decoder import Decoder
-from tokenmill.models.common import ROTARY_BUFFERS, attention_spec, gated_mlp, self_attention
+from tokenmill.models.common import ROTARY_BUFFERS, attention_spec, embedding_factor, gated_mlp, self_attention
 from tokenmill.models.loader import Weights
 
 UNUSED = ROTARY_BUFFERS
@@ -33,7 +31,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         )
 
     tokens, head = model.vocabulary("embed_tokens")
-    factor = torch.tensor(config.hidden_size**0.5, dtype=kernels.dtype, device="cpu").item()  # rounded, as in training
+    factor = embedding_factor(weights, config.hidden_size)
     return Decoder(
         embed=lambda batch: kernels.scale(tokens(batch.token_ids, batch.routing), factor),
         layers=model.layers("layers", layer),

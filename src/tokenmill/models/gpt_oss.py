@@ -1,7 +1,5 @@
 """gpt-oss: a sink in each head's softmax, a window in every other layer, and experts with biases and clamped gates."""
 
-import torch
-
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.operands import Norm
 from tokenmill.layers.axis import Axis
@@ -20,8 +18,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
 
     def attention(index: int, layer: Weights, norm: Norm) -> Attention:
         scope = layer / "self_attn"
-        sinks = scope.read("sinks", heads).to(weights.kernels.device, torch.float32, copy=True)
-        spec = attention_spec(config, scope, index, sinks=sinks)
+        spec = attention_spec(config, scope, index, sinks=scope.floats("sinks", heads))
         return self_attention(scope, spec, norm, qkv_bias=bias, output_bias=bias)
 
     def experts(_: int, layer: Weights, norm: Norm) -> Mixture:

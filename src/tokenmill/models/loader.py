@@ -25,7 +25,7 @@ from tokenmill.logs import logger
 from tokenmill.parallel import Peers
 from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.quantised.on_load import as_configured, read_as_configured
-from tokenmill.weights.quantised.stacking import stack
+from tokenmill.weights.quantised.stacking import dense, stack
 from tokenmill.weights.window import Window
 
 NOT_HELD = Matrix(torch.empty(0), 0, 0)  # in the place of another stage's matrix
@@ -70,10 +70,13 @@ class Weights:
         return below if any(tensor.startswith(below.prefix) for tensor in self.checkpoint.names) else self
 
     def layers(self, name: str, build: Callable[[int, "Weights"], DecoderLayer]) -> list[DecoderLayer]:
-        """This stage's. `build` gets a layer's number and its weights."""
+        """This stage's. `build` gets a layer's number and its weights, whose config has that layer's sizes."""
         count, stages = self.config.num_layers, self.peers.stages
         held = stage_layers(count, stages.size, stages.index)
-        layers = [build(index, replace(self / name / index, is_held=index in held)) for index in range(count)]
+        layers = [
+            build(index, replace(self / name / index, config=self.config.of_layer(index), is_held=index in held))
+            for index in range(count)
+        ]
         return layers[held.start : held.stop]
 
     def linear(
@@ -86,18 +89,23 @@ class Weights:
         activation: Activation | None = None,
         gated: bool = False,
         transposed: bool = False,
+        in_floats: bool = False,
     ) -> Linear:
-        """One layer from the named modules, each with its outputs, stacked in that order."""
+        """One layer from the named modules, each with its outputs, stacked in that order.
+
+        `in_floats` is for a matrix of a few rows, which gains nothing from being quantised.
+        """
         rows, columns = {name: self.held(size) for name, size in outputs.items()}, Axis.of(inputs)
         parts = [part for name, axis in rows.items() for part in self.read_matrix(name, axis, columns, transposed)]
         biases = torch.cat([self.read(f"{name}.bias", axis) for name, axis in rows.items()]) if bias else None
-        weight, order, shards = stack(parts, self.kernels.device), None, self.peers.shards
+        device, order, shards = self.kernels.device, None, self.peers.shards
+        weight = stack([dense(part) for part in parts] if in_floats else parts, device)
         if not columns.is_whole:
             assert norm is None and activation is None
             biases = biases if shards.is_first else None
             if isinstance(weight, Quantised) and weight.order is not None:
                 order, weight = weight.order.clone(), replace(weight, order=None)
-        matrix = self._pack(as_configured(weight, self.config, self.kernels.device), biases, gated=gated)
+        matrix = self._pack(weight if in_floats else as_configured(weight, self.config, device), biases, gated=gated)
         target = partial(Target, inputs=columns, is_transposed=transposed, order=None if order is None else order.cpu())
         slots = self._slots(matrix, {name: target(axis) for name, axis in rows.items()})
         if columns.is_whole:
@@ -109,6 +117,15 @@ class Weights:
     def embedding(self, name: str, rows: int, size: int, *, skipped_rows: int = 0) -> Embedding:
         table = self.read(f"{name}.weight", skipped_rows + rows, size)
         return Embedding(self.kernels, self.kernels.pack(table[skipped_rows:]))
+
+    def shared_out_embedding(self, name: str, rows: int, size: int) -> Embedding:
+        """For a table as large as a vocabulary, of which each shard holds some rows."""
+        shards = self.peers.shards
+        tokens = Axis.shared_out(rows, shards)
+        table = self._pack(self.read(f"{name}.weight", tokens, size))
+        if shards.size == 1:
+            return Embedding(self.kernels, table)
+        return ShardedEmbedding(self.kernels, table, shards=shards, rows=tokens.held[0])
 
     def vocabulary(self, name: str, *, size: int | None = None, head_bias: bool = False) -> tuple[Embedding, Head]:
         """The token embedding `name`, for the first stage, and lm_head, for the last."""
@@ -144,6 +161,10 @@ class Weights:
             return Norm(self._vector(torch.ones(size)), eps, centered=True)
         gain, bias = (self._vector(self.read(f"{name}.{part}", size)) for part in ("weight", "bias"))
         return Norm(gain, eps, bias, centered=True)
+
+    def floats(self, name: str, rows: int | Axis, *columns: int) -> Tensor:
+        """A copy in float32, on the device."""
+        return self.read(name, rows, *columns).to(self.kernels.device, torch.float32, copy=True)
 
     def held(self, size: int | Axis) -> Axis:
         return Axis.of(size) if self.is_held else Axis.of(size).emptied()

@@ -300,7 +300,7 @@ class _DummyCheckpoint(Checkpoint):
         )
 
     def _draw_floats(self, name: str, shape: Shape, part: Part) -> torch.Tensor:
-        mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's scale
+        mean = 1.0 if len(shape) == 1 and name.endswith(("weight", "scale", "scalar")) else 0.0  # a gain
         return self._draw(name, shape, part, lambda noise: (mean + 0.02 * noise).to(torch.bfloat16))
 
     def _draw(

@@ -10,7 +10,7 @@ from tokenmill.kernels.quantised import Quantised
 from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.window import StackShape, Window
 
-_MARKS = ("base_model.model.", ".base_layer.", ".lora_A.", "language_model.")
+_MARKS = ("base_model.model.", ".base_layer.", ".lora_A.", "language_model.", "text_model.")
 
 
 def unwrapped(checkpoint: Checkpoint, source: str, *, has_adapter: bool = False) -> Checkpoint:

@@ -1,6 +1,7 @@
 """The entries that several families spell alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
@@ -12,7 +13,7 @@ from tokenmill.config.model import (
     ExpertsConfig,
     ModelConfig,
 )
-from tokenmill.config.rotary import read_rotary
+from tokenmill.config.rotary import flatten_rotary, read_rotary
 
 ACTIVATIONS = kinds.choice(
     *("silu", "gelu", "relu"),
@@ -75,6 +76,32 @@ def rotary_decoder(
     )
 
 
+def text_model(read: Callable[[Entries], ModelConfig], model_type: str, config: Entries) -> ModelConfig:
+    """Of a checkpoint that also sees images. `read` gets its text_config, which must be of `model_type`."""
+    values = flatten_rotary(config.get("text_config", kinds.MAPPING, {}))
+    text = Entries(values, f"the text_config of {config.origin}", config.remedy)
+    text.require_neutral("model_type", model_type)
+    model = read(text)
+    if "per_layer_config" not in text.keys_read:
+        text.require_neutral("per_layer_config", {})
+    return replace(
+        model,
+        tie_word_embeddings=config.switch("tie_word_embeddings", model.tie_word_embeddings),
+        checkpoint_dtype=checkpoint_dtype(config, model.checkpoint_dtype),
+    )
+
+
+def layer_choices(config: Entries, layer_type: str, implied: Sequence[bool]) -> list[bool]:
+    """Which layers are of this type, and not full_attention. `implied` stands in for an absent layer_types."""
+    layer_types = config.get("layer_types", default=[layer_type if each else "full_attention" for each in implied])
+    if not isinstance(layer_types, list) or len(layer_types) != len(implied):
+        raise config.error(f"layer_types must list one type for each of the {len(implied)} layers")
+    for each in layer_types:
+        if each not in (layer_type, "full_attention"):
+            raise config.error(f"layer_types has {each!r}, which is not supported")
+    return [each == layer_type for each in layer_types]
+
+
 def window_size(config: Entries, default: int | None) -> int | None:
     """A null sliding_window means none, and only an absent one has the default."""
     size: int | None = config.get(
@@ -85,15 +112,10 @@ def window_size(config: Entries, default: int | None) -> int | None:
 
 def layer_windows(config: Entries, window: int | None, implied: Sequence[bool]) -> tuple[int | None, ...]:
     """`implied` says which layers have the window where layer_types does not."""
-    layer_types = config.get("layer_types", default=[_LAYER_TYPES[slides] for slides in implied])
-    if not isinstance(layer_types, list) or len(layer_types) != len(implied):
-        raise config.error(f"layer_types must list one type for each of the {len(implied)} layers")
-    for layer_type in layer_types:
-        if layer_type not in _LAYER_TYPES:
-            raise config.error(f"layer_types has {layer_type!r}, which is not supported")
-        if layer_type == "sliding_attention" and window is None:
-            raise config.error("layer_types has sliding_attention, which needs a sliding_window that is in use")
-    return tuple(window if layer_type == "sliding_attention" else None for layer_type in layer_types)
+    slides = layer_choices(config, "sliding_attention", implied)
+    if any(slides) and window is None:
+        raise config.error("layer_types has sliding_attention, which needs a sliding_window that is in use")
+    return tuple(window if each else None for each in slides)
 
 
 def uniform_windows(config: Entries, window: int | None, num_layers: int) -> tuple[int | None, ...]:
@@ -103,15 +125,22 @@ def uniform_windows(config: Entries, window: int | None, num_layers: int) -> tup
 
 
 def read_experts(
-    config: Entries, *, count: int, num_chosen: int, size: int, layers: Iterable[int], renormalised: bool = True
+    config: Entries,
+    *,
+    count: int,
+    num_chosen: int,
+    size: int,
+    layers: Iterable[int],
+    renormalised: bool = True,
+    chosen_key: str = "num_experts_per_tok",
 ) -> ExpertsConfig:
     """`count` and `num_chosen` are the family's defaults."""
     counts = kinds.integer(1, MAX_EXPERTS)
     count = config.get("num_local_experts", counts, count)
     count = config.get("num_experts", counts, count)
-    num_chosen = config.get("num_experts_per_tok", kinds.integer(1, MAX_CHOSEN_EXPERTS), num_chosen)
+    num_chosen = config.get(chosen_key, kinds.integer(1, MAX_CHOSEN_EXPERTS), num_chosen)
     if num_chosen > count:
-        raise config.error(f"num_experts_per_tok ({num_chosen}) is more than the {count} experts")
+        raise config.error(f"{chosen_key} ({num_chosen}) is more than the {count} experts")
     return ExpertsConfig(count, num_chosen, size, tuple(layers), renormalised)
 
 

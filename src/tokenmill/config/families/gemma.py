@@ -1,26 +1,14 @@
-"""Gemma 3, by itself or as the text model of a checkpoint that also sees images."""
+"""Gemma 3."""
 
 from dataclasses import replace
 
 from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
-from tokenmill.config.families.common import checkpoint_dtype, layer_windows, rotary_decoder, window_size
+from tokenmill.config.families.common import layer_windows, rotary_decoder, window_size
 from tokenmill.config.model import ModelConfig, RotaryConfig
-from tokenmill.config.rotary import WINDOW_SCALING, WINDOW_THETA, flatten_rotary, read_rotary
+from tokenmill.config.rotary import WINDOW_SCALING, WINDOW_THETA, read_rotary
 
 _MAX_POSITIONS = 131072
-
-
-def gemma3(config: Entries) -> ModelConfig:
-    values = flatten_rotary(config.get("text_config", kinds.MAPPING, {}))
-    text = Entries(values, f"the text_config of {config.origin}", config.remedy)
-    text.require_neutral("model_type", "gemma3_text")
-    model = gemma3_text(text)
-    return replace(
-        model,
-        tie_word_embeddings=config.switch("tie_word_embeddings", model.tie_word_embeddings),
-        checkpoint_dtype=checkpoint_dtype(config, model.checkpoint_dtype),
-    )
 
 
 def gemma3_text(config: Entries) -> ModelConfig:

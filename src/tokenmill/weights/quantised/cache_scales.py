@@ -17,16 +17,20 @@ _SPELLINGS = (
 _OF_PROJECTION = "{0}_proj.output_scale"  # early compressed-tensors
 
 
-def read_cache_scales(checkpoint: Checkpoint, prefix: str, num_kv_heads: int, *, keys_normed: bool) -> list[float]:
+def read_cache_scales(
+    checkpoint: Checkpoint, prefix: str, num_kv_heads: int, *, keys_normed: bool, values_normed: bool = False
+) -> list[float]:
     """For keys and for values; 1 where there is none. A bad one is no error, since most caches never use it."""
 
     def scale_of(part: str, *spellings: str) -> float:
         names = [prefix + spelling.format(part) for spelling in spellings]
         return next((_read_scale(checkpoint, name, num_kv_heads) for name in names if name in checkpoint.names), 1.0)
 
-    # After a norm, the range of a projection says nothing about that of the keys.
-    key_spellings = _SPELLINGS if keys_normed else (*_SPELLINGS, _OF_PROJECTION)
-    return [scale_of("k", *key_spellings), scale_of("v", *_SPELLINGS, _OF_PROJECTION)]
+    # After a norm, the range of a projection says nothing about that of what is stored.
+    return [
+        scale_of(part, *_SPELLINGS, *(() if is_normed else (_OF_PROJECTION,)))
+        for part, is_normed in (("k", keys_normed), ("v", values_normed))
+    ]
 
 
 def _read_scale(checkpoint: Checkpoint, name: str, num_kv_heads: int) -> float:
