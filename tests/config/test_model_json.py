@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests.checkpoints import MULTIMODAL
 from tests.config.folders import TINY_LLAMA, refused
 from tokenmill.config.families import FAMILIES
 from tokenmill.config.model_json import config_entries, model_config
@@ -21,14 +22,20 @@ def read(values, overrides=None):
     return model_config(config_entries(values, overrides, "tiny"))
 
 
+def bare(family):
+    return {"model_type": family} | ({"text_config": {"vocab_size": 1000}} if family in MULTIMODAL else {})
+
+
 def transformers_config(values):
+    if values["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers is older than the family")
     return transformers.AutoConfig.for_model(**copy.deepcopy(values))
 
 
 @pytest.mark.parametrize(
     "values",
     [
-        *({"model_type": family} for family in FAMILIES),
+        *map(bare, FAMILIES),
         TINY_LLAMA | {"num_key_value_heads": 2, "head_dim": 32, "rope_theta": 5e5, "torch_dtype": "bfloat16"},
         TINY_LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}, "attention_bias": True},
         TINY_LLAMA | {"rope_scaling": LLAMA3, "rope_theta": 5e5},
@@ -51,7 +58,7 @@ def test_a_config_reads_as_it_does_once_transformers_has_filled_it_in(values):
         theirs.num_attention_heads,
         theirs.tie_word_embeddings,
     )
-    assert ours.num_kv_heads == getattr(theirs, "num_key_value_heads", ours.num_heads)
+    assert ours.num_kv_heads == theirs.to_dict().get("num_key_value_heads", ours.num_heads)
 
 
 @pytest.mark.parametrize(
@@ -198,10 +205,10 @@ ENTRIES = st.dictionaries(
 @given(family=st.sampled_from(list(FAMILIES)), entries=ENTRIES)
 def test_any_config_is_consistent_or_refused_in_one_line(family, entries):
     try:
-        model = read({"model_type": family} | entries)
+        model = read(bare(family) | entries)
     except ModelError as error:
         assert len(str(error).splitlines()) == 1
     else:
         assert len(model.windows) == model.num_layers
         assert model.context_length > 0
-        assert model.rotary is None or model.rotary.size <= model.head_size
+        assert model.rotary is None or model.rotary.size <= (model.full_heads or (0, model.head_size))[1]

@@ -78,8 +78,9 @@ def rotary_decoder(
 
 def text_model(read: Callable[[Entries], ModelConfig], model_type: str, config: Entries) -> ModelConfig:
     """Of a checkpoint that also sees images. `read` gets its text_config, which must be of `model_type`."""
-    values = flatten_rotary(config.get("text_config", kinds.MAPPING, {}))
-    text = Entries(values, f"the text_config of {config.origin}", config.remedy)
+    if (values := config.get("text_config", kinds.MAPPING)) is None:
+        raise config.error("text_config is missing")
+    text = Entries(flatten_rotary(values), f"the text_config of {config.origin}", config.remedy)
     text.require_neutral("model_type", model_type)
     model = read(text)
     if "per_layer_config" not in text.keys_read:
