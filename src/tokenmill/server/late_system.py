@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.errors import ValidationError
 from tokenmill.server.service import Service
 from tokenmill.server.turn import Turn, render_turn
-from tokenmill.text.messages import Message, with_parts_content
+from tokenmill.text.messages import Message, joined_content, with_parts_content
 
 # The probe never varies, so every turn of a conversation is treated alike and keeps its prefix.
 _PROBE_ROLES = ("system", "user", "system", "assistant", "user", "system")
@@ -21,7 +21,7 @@ def fit_late_system(service: Service, turn: Turn) -> Turn:
 def _keeps_in_place(service: Service, turn: Turn) -> bool:
     probe = replace(turn, messages=_PROBE, add_generation_prompt=True, continue_final_message=False)
     try:
-        prompt = render_turn(service, probe)
+        prompt = render_turn(service, probe).text
     except ValidationError:
         return False
     places = [prompt.find(message["content"]) for message in _PROBE]
@@ -35,7 +35,7 @@ def _merged(messages: list[Message]) -> list[Message]:
         role, before = message["role"], merged[-1]
         if (role, before["role"]) in (("system", "user"), ("system", "tool"), ("user", "user")):
             parts = [*with_parts_content(before)["content"], *with_parts_content(message)["content"]]
-            merged[-1] = before | {"content": "\n\n".join(part["text"] for part in parts)}
+            merged[-1] = before | {"content": joined_content(parts, "\n\n")}
         else:
             merged.append(message | {"role": "user"} if role == "system" else message)
     return merged

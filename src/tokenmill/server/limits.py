@@ -1,6 +1,7 @@
 """What one HTTP request may ask for. Each is far above real use; the queue's limits are flags."""
 
 MAX_BODY_BYTES = 16 * 2**20  # a million tokens are about 4 MB as text, and 7 MB as ids
+MAX_BODY_BYTES_WITH_IMAGES = 128 * 2**20  # two dozen photos in base64; the rest is held to MAX_BODY_BYTES
 MAX_HEADER_BYTES = 256 * 2**10
 MAX_NESTING = 64
 MAX_PROMPTS = 2048
@@ -18,3 +19,4 @@ MAX_ADAPTER_NAME_CHARACTERS = 256
 MAX_STORED_RESPONSES = 10_000
 MAX_STORED_BYTES = 256 * 2**20
 MAX_CONVERSATION_BYTES = 32 * 2**20  # stored items too; far below the store's, so that a new response always fits
+MAX_CONVERSATION_BYTES_WITH_IMAGES = MAX_BODY_BYTES_WITH_IMAGES

@@ -58,7 +58,8 @@ class Success(Struct):
 def _running(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], Generation | PoolingCall]) -> Handler:
     async def handler(service: Service, request: Request) -> Response:
         service.check_room()
-        work = await handle_body(request, schema, partial(prepare, service, request.headers))
+        handle = partial(prepare, service, request.headers)
+        work = await handle_body(request, schema, handle, takes_images=service.takes_images)
         return GenerationResponse(service, work) if isinstance(work, Generation) else PoolingResponse(service, work)
 
     return handler
@@ -66,7 +67,9 @@ def _running(schema: Any, prepare: Callable[[Service, Mapping[str, str], Any], G
 
 def _answering(schema: Any, answer: Callable[[Service, Any], object]) -> Handler:
     async def handler(service: Service, request: Request) -> Response:
-        return await handle_body(request, schema, lambda body: json_response(answer(service, body)))
+        return await handle_body(
+            request, schema, lambda body: json_response(answer(service, body)), takes_images=service.takes_images
+        )
 
     return handler
 

@@ -24,6 +24,7 @@ class Service:
         self.model_names = args.served_model_name or [engine.config.args.model]  # replies carry the first
         self.adapters = ServedAdapters(engine, self.model_names)
         self.responses = ResponseStore()
+        self.takes_images = engine.config.vision is not None
         self.created = int(time.time())
         self.num_generating = 0  # HTTP requests
         self.is_draining = False

@@ -15,6 +15,7 @@ from tokenmill.server.protocol.constraints import structured_outputs_of
 from tokenmill.server.service import Service
 from tokenmill.server.tools import read_tool_use
 from tokenmill.text import harmony
+from tokenmill.text.images.prompt import ChatPrompt
 from tokenmill.text.thinking import Channels, ThinkingFormat
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -64,19 +65,19 @@ def admit_turn(service: Service, headers: Mapping[str, str], turn: Turn, request
     thinking, fields = turn.thinking, turn.fields
     tags = [*thinking.tags] if thinking else []
     if use:
-        form = use.format_for(service, conversation.template_of(service, turn, has_tools=True), prompt)
+        form = use.format_for(service, conversation.template_of(service, turn, has_tools=True), prompt.text)
         calling, constraint = use.reading(form, constraint, tokenizer, constraints.style)
         tags += [*form.triggers, *form.other_tags]
     if isinstance(thinking, Channels):
         thinking, fields = replace(thinking, is_answer_final=use is None), _for_channels(service, turn, tokenizer)
 
     max_tokens = turn.max_tokens or service.engine.config.generation.sampling_defaults.get("max_tokens")
-    with common.naming_fields(prompt="messages", logprobs="top_logprobs"):
+    with common.naming_fields(prompt="messages", multi_modal_data="messages", logprobs="top_logprobs"):
         params = common.sampling_params(
             service, fields, max_tokens=max_tokens, logprobs=turn.top_logprobs, structured_outputs=constraint
         )
         (request,) = common.admit(
-            *(service, turn.fields, headers, [{"prompt": prompt}], params),
+            *(service, turn.fields, headers, [prompt.read(fields.mm_processor_kwargs)], params),
             request_id=request_id,
             add_special_tokens=False,
             thinking=thinking,
@@ -107,11 +108,11 @@ def count_prompt_tokens(service: Service, turn: Turn) -> int:
     """Also of a prompt that is too long to run."""
     service.check_model(turn.fields.model)
     read_tool_use(turn.tools, turn.tool_choice, parallel=turn.parallel_tool_calls)
-    tokenizer = required(service.engine.tokenizer, "Chat")
-    return len(tokenizer.encode(render_turn(service, turn), add_special_tokens=bool(turn.fields.add_special_tokens)))
+    prompt, adds = render_turn(service, turn), bool(turn.fields.add_special_tokens)
+    return len(conversation.token_ids_of(service, prompt, turn.fields.mm_processor_kwargs, add_special_tokens=adds))
 
 
-def render_turn(service: Service, turn: Turn) -> str:
+def render_turn(service: Service, turn: Turn) -> ChatPrompt:
     service.engine.intake.require_generation()
     variables = turn.variables
     if (effort := turn.reasoning_effort) is not None:

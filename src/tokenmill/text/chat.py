@@ -16,9 +16,13 @@ from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.text import harmony, jinja
 from tokenmill.text.messages import (
+    IMAGE_PART,
+    ImageSink,
     Message,
     as_dict,
+    has_image,
     read_conversation,
+    text_of,
     with_ids_of_length,
     with_parts_content,
     with_string_content,
@@ -32,6 +36,7 @@ _CONTENT_FORMATS = ("auto", "string", "openai")
 # Text that no conversation holds, to see where a template puts it. The space shows whether the template trims.
 _MARK = "TOKENMILL_MARK_5f3a9c "
 _MAX_ROLES_CHECKED = 8  # each may cost a rendering
+_MAX_IMAGES_CHECKED = 16  # likewise; the intake counts the placeholders of all
 _ID_CHECK = re.compile(r"id ?\| ?length != (\d\d?)")  # Mistral's templates refuse the ids of any other server's calls
 
 
@@ -122,8 +127,14 @@ def read_template(path_or_source: str | os.PathLike[str]) -> str:
     return _read_template_file(Path(path_or_source))
 
 
-def render_chat(messages: object, options: ChatOptions, templates: Templates, tokenizer: Tokenizer) -> str:
-    conversation = read_conversation(messages)
+def render_chat(
+    messages: object,
+    options: ChatOptions,
+    templates: Templates,
+    tokenizer: Tokenizer,
+    take_image: ImageSink | None = None,
+) -> str:
+    conversation = read_conversation(messages, take_image)
     tools = [as_dict(tool, "tools", "tools") for tool in checks.items("tools", options.tools or [], of="dicts")]
     template = _BoundTemplate(
         source=choose_template(templates, options.chat_template, has_tools=bool(tools)),
@@ -135,7 +146,10 @@ def render_chat(messages: object, options: ChatOptions, templates: Templates, to
             **(options.template_variables or {}),
         },
     )
-    if harmony.is_taught_by(template.source):
+    has_images = any(map(has_image, conversation))
+    if has_images and options.content_format == "string":
+        raise checks.refusal("chat_template_content_format", "'auto' or 'openai' where there are images", "string")
+    if harmony.is_taught_by(template.source) and not has_images:
         template = _BoundTemplate(template.source, harmony.fit_variables(template.variables))
         conversation = harmony.fit_conversation(conversation)
     if tools:
@@ -143,6 +157,8 @@ def render_chat(messages: object, options: ChatOptions, templates: Templates, to
     if any("tool_calls" in message for message in conversation) and (check := _ID_CHECK.search(template.source)):
         conversation = [with_ids_of_length(message, int(check[1])) for message in conversation]
     conversation = _fit_content(conversation, template, options.content_format)
+    if has_images:
+        _check_images_are_shown(conversation, template)
     continued = options.continue_final_message
     prompt = _render_unfinished(conversation, template) if continued else template.render(conversation)
     if not prompt:
@@ -220,12 +236,43 @@ def _with_no_part_lost(conversation: list[Message], template: _BoundTemplate) ->
     return [with_parts_content(with_string_content(each)) if each["role"] in joined else each for each in conversation]
 
 
+def _check_images_are_shown(conversation: list[Message], template: _BoundTemplate) -> None:
+    """The prompt must change when an image is left out, and marks in the images' places must come in their order."""
+    places = [
+        (row, column)
+        for row, message in enumerate(conversation)
+        if has_image(message)
+        for column, part in enumerate(message["content"])
+        if part == IMAGE_PART
+    ]
+
+    def with_texts(texts: Mapping[tuple[int, int], str]) -> str:
+        changed = [each | {"content": list(each["content"])} if has_image(each) else each for each in conversation]
+        for (row, column), text in texts.items():
+            changed[row]["content"][column] = {"type": "text", "text": text}
+        return template.render(changed)
+
+    prompt = template.render(conversation)
+    marked = with_texts({place: f"{_MARK}{index}." for index, place in enumerate(places)})
+    order = [int(index) for index in re.findall(rf"{_MARK}(\d+)\.(?![\"']}})", marked)]
+    for index, place in enumerate(places):
+        if order[index : index + 1] != [index] or (index < _MAX_IMAGES_CHECKED and with_texts({place: ""}) == prompt):
+            role = reprlib.repr(conversation[place[0]]["role"])
+            raise ValidationError(
+                f"The chat template leaves out or misplaces an image in a message of role {role}. "
+                "Put it in a user message, or pass a chat_template that shows it.",
+                parameter="messages",
+            )
+
+
 def _render_unfinished(conversation: list[Message], template: _BoundTemplate) -> str:
     """Ends the prompt where the last message's text ends, before whatever the template closes it with."""
     *earlier, last = conversation
     content = last["content"] or ""
     if isinstance(content, str):
         marked: object = content + _MARK
+    elif content[-1] == IMAGE_PART:
+        marked = [*content, {"type": "text", "text": _MARK}]
     else:
         marked = [*content[:-1], content[-1] | {"text": content[-1]["text"] + _MARK}]
     prompt, found, rest = template.render([*earlier, last | {"content": marked}]).rpartition(_MARK.strip())
@@ -239,7 +286,7 @@ def _render_unfinished(conversation: list[Message], template: _BoundTemplate) ->
 
 def _lost_roles(conversation: list[Message], template: _BoundTemplate, prompt: str) -> Iterator[str]:
     """Many templates pass over a role that they do not know, such as "developer" or "human"."""
-    last_texts = {message["role"]: with_string_content(message)["content"] for message in conversation}
+    last_texts = {message["role"]: text_of(message) for message in conversation}
     for role, text in itertools.islice(last_texts.items(), _MAX_ROLES_CHECKED):
         if text.strip() in prompt:
             continue

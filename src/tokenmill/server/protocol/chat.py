@@ -16,7 +16,7 @@ from tokenmill.server.protocol.chat_messages import ChatDelta, ChatMessage, delt
 from tokenmill.server.protocol.common import Envelope, GenerationFields, Usage, by_rank, finite, token_label
 from tokenmill.server.service import Service
 from tokenmill.server.turn import AdmittedTurn, Turn, admit_turn
-from tokenmill.text.messages import read_conversation, with_string_content
+from tokenmill.text.messages import read_conversation, text_of
 
 
 class ChatRequest(GenerationFields, kw_only=True):
@@ -145,10 +145,10 @@ class _Writer(Writer):
         self._tokenizer = required(service.engine.tokenizer, "Chat")
         self._as_ids = common.labels_are_ids(service, body)
         self._has_begun = False
-        (last,) = map(with_string_content, read_conversation(body.messages[-1:]))
+        (last,) = read_conversation(body.messages[-1:], take_image=lambda *_: None)
         self._role: str = service.args.response_role if body.add_generation_prompt else last["role"]
         is_echoed = body.echo and last["role"] == self._role
-        self._echoed: str = last["content"] if is_echoed else ""
+        self._echoed: str = text_of(last) if is_echoed else ""
         checks.text("messages", self._role + self._echoed)  # a template may have left them out of the prompt
 
     def whole(self, outputs: Sequence[RequestOutput]) -> ChatCompletion:

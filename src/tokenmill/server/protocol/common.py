@@ -73,6 +73,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     priority: int | None = None
     request_id: str | None = None
     cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     # These are declared so that they can be refused. A field that is not declared is ignored.

@@ -6,9 +6,12 @@ from msgspec import Meta
 
 from tokenmill import checks
 from tokenmill.api.intake import required
+from tokenmill.api.prompts import Tokenization
 from tokenmill.errors import ValidationError
+from tokenmill.params import SamplingParams
 from tokenmill.server.service import Service
-from tokenmill.text.chat import ChatOptions, choose_template, render_chat
+from tokenmill.text.chat import ChatOptions, choose_template
+from tokenmill.text.images.prompt import ChatPrompt, chat_prompt
 
 # A template may read any key of a message, so they stay dicts, and text/messages.py checks them.
 _CONTENT = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}, {"type": "null"}]}
@@ -26,7 +29,7 @@ class Conversation(Protocol):
     continue_final_message: bool
 
 
-def render(service: Service, body: Conversation, tools: list[dict[str, Any]] | None, **variables: Any) -> str:
+def render(service: Service, body: Conversation, tools: list[dict[str, Any]] | None, **variables: Any) -> ChatPrompt:
     args, engine = service.args, service.engine
     template = body.chat_template or None
     if template is not None and template not in engine.chat_templates and not args.trust_request_chat_template:
@@ -44,8 +47,21 @@ def render(service: Service, body: Conversation, tools: list[dict[str, Any]] | N
         template_variables=(args.default_chat_template_kwargs or {}) | variables | (body.chat_template_kwargs or {}),
     )
     options.refuse_variables("chat_template")
-    prompt = render_chat(body.messages, options, engine.chat_templates, required(engine.tokenizer, "Chat"))
-    return checks.text("messages", prompt)
+    tokenizer = required(engine.tokenizer, "Chat")
+    prompt = chat_prompt(body.messages, options, engine.chat_templates, tokenizer, engine.config)
+    checks.text("messages", prompt.text)
+    return prompt
+
+
+def token_ids_of(
+    service: Service, prompt: ChatPrompt, mm_processor_kwargs: dict[str, Any] | None, *, add_special_tokens: bool
+) -> list[int]:
+    """With each image's tokens, and however long the prompt is."""
+    if not prompt.images:
+        return required(service.engine.tokenizer, "Chat").encode(prompt.text, add_special_tokens=add_special_tokens)
+    tokenization = Tokenization(add_special_tokens)
+    (request,) = service.engine.intake.admit([prompt.read(mm_processor_kwargs)], [SamplingParams()], [0], tokenization)
+    return request.jobs[0].prompt_token_ids
 
 
 def template_of(service: Service, body: Conversation, *, has_tools: bool) -> str:

@@ -34,6 +34,7 @@ class ModelCard(Struct):
     object: Literal["model"] = "model"
     owned_by: str = "vllm"  # gateways and front ends tell by this which dialect a server speaks
     pooling_tasks: tuple[str, ...] | UnsetType = UNSET  # only of a model that generates no text
+    max_images: int | UnsetType = UNSET  # in a prompt, and only of a model that takes them
 
 
 class ModelList(Struct):
@@ -48,7 +49,10 @@ def model_card(service: Service, name: str) -> ModelCard:
     if adapter is not None:
         root, parent = adapter.request.lora_path, adapter.request.base_model_name or service.model_names[0]
     tasks = UNSET if engine.config.model.pooler is None else engine.config.model.pooler.tasks
-    return ModelCard(name, service.created, root, engine.max_model_len, [permission], parent, pooling_tasks=tasks)
+    card = ModelCard(name, service.created, root, engine.max_model_len, [permission], parent, pooling_tasks=tasks)
+    if engine.config.vision is not None:
+        card.max_images = engine.config.vision.max_images
+    return card
 
 
 def model_list(service: Service) -> ModelList:

@@ -24,6 +24,7 @@ class TokenizeRequest(Struct):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: list[dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class Tokens(Struct):
@@ -47,9 +48,12 @@ def tokenize(service: Service, body: TokenizeRequest) -> Tokens:
     tokenizer = required(service.engine.tokenizer, "/tokenize")
     if (body.prompt is None) == (body.messages is None):
         raise ValidationError("Give exactly one of prompt and messages.", parameter="prompt")
-    text = conversation.render(service, body, body.tools) if body.prompt is None else checks.text("prompt", body.prompt)
-    add_special_tokens = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-    token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    adds = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+    if body.prompt is None:
+        prompt = conversation.render(service, body, body.tools)
+        token_ids = conversation.token_ids_of(service, prompt, body.mm_processor_kwargs, add_special_tokens=adds)
+    else:
+        token_ids = tokenizer.encode(checks.text("prompt", body.prompt), add_special_tokens=adds)
     spellings = [str(tokenizer.pipeline.id_to_token(each)) for each in token_ids] if body.return_token_strs else None
     return Tokens(len(token_ids), service.engine.max_model_len, token_ids, spellings)
 

@@ -9,6 +9,8 @@ from tokenmill.server.protocol.messages.request import (
     BlockParam,
     CountTokensRequest,
     DocumentParam,
+    ImageParam,
+    ImageUrlParam,
     MediaParam,
     MessageParam,
     RedactedThinkingParam,
@@ -20,10 +22,12 @@ from tokenmill.server.protocol.messages.request import (
     ToolUseParam,
 )
 from tokenmill.server.protocol.messages.signature import hidden_in
-from tokenmill.text.messages import Message, not_text
+from tokenmill.text.messages import Message, joined_content, not_text
 
 # Coding agents put it first and change it with each request, so no prefix would ever be found in the cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
+
+_Piece = str | dict[str, Any]  # a text, or an image as a part of a chat message
 
 
 def chat_messages(body: CountTokensRequest) -> list[Message]:
@@ -71,9 +75,10 @@ def _user_messages(blocks: list[BlockParam]) -> list[Message]:
 
 
 def _tool_message(result: ToolResultParam) -> Message:
-    text = _joined(result.content or "")
-    has_failed = result.is_error or result.status == "failed"  # templates have no place for it but the text
-    return {"role": "tool", "tool_call_id": result.tool_use_id, "content": f"Error: {text}" if has_failed else text}
+    content = joined_content(_pieces(result.content or ""), "\n")
+    if result.is_error or result.status == "failed":  # templates have no place for it but the text
+        content = joined_content(["Error: ", *([content] if isinstance(content, str) else content)], "")
+    return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 
 def _assistant_message(blocks: list[BlockParam]) -> Message:
@@ -93,35 +98,47 @@ def _assistant_message(blocks: list[BlockParam]) -> Message:
 
 
 def _content(blocks: Sequence[BlockParam]) -> str | list[dict[str, Any]]:
-    texts = [text for text in map(_text_of, blocks) if text]
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+    parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in _pieces(blocks) if each]
+    return parts if len(parts) > 1 else joined_content(parts, "")
 
 
-def _joined(content: str | Sequence[BlockParam]) -> str:
-    return content if isinstance(content, str) else "\n".join(map(_text_of, content))
+def _pieces(content: str | Sequence[BlockParam]) -> list[_Piece]:
+    return [content] if isinstance(content, str) else [piece for block in content for piece in _pieces_of(block)]
 
 
-def _text_of(block: BlockParam) -> str:
+def _pieces_of(block: BlockParam) -> Sequence[_Piece]:
     if isinstance(block, TextParam):
-        return block.text
+        return [block.text]
     if isinstance(block, ToolReferenceParam):
-        return block.tool_name
+        return [block.tool_name]
     if isinstance(block, DocumentParam | SearchResultParam):
-        return "\n".join(filter(None, _lines_of(block)))
+        content = joined_content(filter(None, _lines_of(block)), "\n")
+        return [content] if isinstance(content, str) else content
+    if isinstance(block, ImageParam):
+        return [{"type": "image", "url": _url_of(block)}]
+    if isinstance(block, ImageUrlParam):
+        return [{"type": "image_url", "image_url": block.image_url}]
     if isinstance(block, MediaParam):
         raise not_text(block.__struct_config__.tag)
     role = "user" if isinstance(block, ToolResultParam) else "assistant"
     raise _refusal(f"A block of type {block.__struct_config__.tag!r} belongs to the role {role!r}. Move it there.")
 
 
-def _lines_of(block: DocumentParam | SearchResultParam) -> list[str | None]:
+def _url_of(block: ImageParam) -> str | None:
+    source = block.source
+    if source.type not in ("base64", "url"):
+        raise _refusal(f"An image with a source of type {source.type!r} is not supported. Send it in base64.")
+    return source.url if source.type == "url" else source.data and f"data:;base64,{source.data}"
+
+
+def _lines_of(block: DocumentParam | SearchResultParam) -> list[_Piece | None]:
     if block.citations and block.citations.enabled:
         raise _refusal("citations are not supported. Remove them.")
     if isinstance(block, SearchResultParam):
-        return [block.title, block.source, _joined(block.content)]
+        return [block.title, block.source, *_pieces(block.content)]
     if block.source.type not in ("text", "content"):
         raise _refusal(f"A document with a source of type {block.source.type!r} is not supported. Send its text.")
-    return [block.title, block.context, block.source.data, _joined(block.source.content)]
+    return [block.title, block.context, block.source.data, *_pieces(block.source.content)]
 
 
 def _refusal(message: str) -> ValidationError:

@@ -12,16 +12,24 @@ class TextParam(Struct, tag="text"):
     text: str
 
 
+class ImageSource(Struct):
+    type: str
+    data: str | None = None  # the media_type beside it is not needed, and is often wrong
+    url: str | None = None
+
+
 class ImageParam(Struct, tag="image"):
-    """Always refused, as are the next four, which gateways pass on from other APIs."""
+    source: ImageSource
 
 
 class ImageUrlParam(Struct, tag="image_url"):
-    pass
+    """Gateways pass it on from chat completions."""
+
+    image_url: str | dict[str, Any] | None = None
 
 
 class AudioParam(Struct, tag="audio"):
-    pass
+    """Always refused, as are the next two."""
 
 
 class InputAudioParam(Struct, tag="input_audio"):

@@ -116,7 +116,7 @@ def _admit(
         for index, each in enumerate(listed):
             with blaming("prompt", index, len(listed)):
                 if are_conversations:
-                    each = conversation.render(service, structs.replace(body, messages=each), None)
+                    each = conversation.render(service, structs.replace(body, messages=each), None).text
                 prompts.append(common.text_of(each, field) if isinstance(each, dict) else each)
         params, tokenization = (
             [body.params(body.task)] * len(prompts),

@@ -35,7 +35,8 @@ from tokenmill.server.turn import Turn, admit_turn
 def prepare(service: Service, headers: Mapping[str, str], body: ResponsesRequest) -> Generation:
     service.check_model(body.model)
     check_supported(body)
-    history, functions = history_of(body, service.responses), Functions(body.tools, body.tool_choice)
+    history = history_of(body, service.responses, takes_images=service.takes_images)
+    functions = Functions(body.tools, body.tool_choice)
     reasoning = body.reasoning or ReasoningOptions()
     turn = Turn(
         messages=messages_of(

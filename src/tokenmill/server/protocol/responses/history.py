@@ -10,15 +10,16 @@ from tokenmill.server.protocol.responses.request import ResponsesRequest
 from tokenmill.server.protocol.responses.store import ResponseStore, size_of
 
 
-def history_of(body: ResponsesRequest, store: ResponseStore) -> list[bytes]:
+def history_of(body: ResponsesRequest, store: ResponseStore, *, takes_images: bool) -> list[bytes]:
+    max_bytes = limits.MAX_CONVERSATION_BYTES_WITH_IMAGES if takes_images else limits.MAX_CONVERSATION_BYTES
     history = store.history(body.previous_response_id) if body.previous_response_id else []
     num_bytes = sum(map(size_of, history))
     for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or ():
         history.append(_resolved(item, store))
         num_bytes += size_of(history[-1])
-        if num_bytes > limits.MAX_CONVERSATION_BYTES:
+        if num_bytes > max_bytes:
             raise ValidationError(
-                f"The conversation is over the limit of {limits.MAX_CONVERSATION_BYTES >> 20} MiB. Shorten it.",
+                f"The conversation is over the limit of {max_bytes >> 20} MiB. Shorten it.",
                 parameter="input",
             )
     return history

@@ -7,7 +7,14 @@ from typing import Any
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.server.protocol.responses.functions import qualified
-from tokenmill.text.messages import Message, not_text, refuse_media
+from tokenmill.text.messages import (
+    IMAGE_KEYS_OF_PART,
+    Message,
+    joined_content,
+    not_text,
+    refuse_media,
+    with_parts_content,
+)
 
 Item = dict[str, Any]
 
@@ -64,12 +71,13 @@ class _Conversation:
             raise checks.refusal("input", "messages whose role is user, assistant, system or developer", role)
         if item.get("tool_calls"):
             raise ValidationError("A message has tool_calls. Send each as a function_call item.", parameter="input")
-        text = _text_of(item.get("content"), "content")
+        new = {"role": role, "content": _content_of(item.get("content"), "content")}
         if role == "user":
-            self.messages.append({"role": role, "content": text})
+            self.messages.append(new)
         else:
             message = self._last_of(role)
-            message["content"] = "\n\n".join(filter(None, (message["content"], text)))
+            parts = [part for each in (message, new) if each["content"] for part in with_parts_content(each)["content"]]
+            message["content"] = joined_content(parts, "\n\n")
 
     def _add_thinking(self, item: Item) -> None:
         thinking = _text_of(item.get("content") or "", "content") or _unpacked(item.get("encrypted_content"))
@@ -90,7 +98,7 @@ class _Conversation:
                 "Send the call too, or set previous_response_id.",
                 parameter="input",
             )
-        content = _text_of(item.get("output"), "output")
+        content = _content_of(item.get("output"), "output")
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def _last_of(self, role: str) -> Message:
@@ -100,17 +108,29 @@ class _Conversation:
 
 
 def _text_of(content: object, key: str) -> str:
+    if not isinstance(text := _content_of(content, key), str):
+        raise checks.refusal("input", f"reasoning items whose {key} is text", content)
+    return text
+
+
+def _content_of(content: object, key: str) -> str | list[Item]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise checks.refusal("input", f"items whose {key} is a string or a list of parts", content)
-    for part in content:
-        if (kind := part.get("type")) and kind not in _TEXT_PARTS:
-            raise not_text(kind, "input")
-        refuse_media(part, "input")
-        if not kind:
-            raise checks.refusal("input", "items whose parts each have a type", part)
-    return "\n".join(_string(part, "refusal" if part["type"] == "refusal" else "text") for part in content)
+    return joined_content(map(_read_part, content), "\n")
+
+
+def _read_part(part: Item) -> str | Item:
+    """An image part stays as it is, since chat reads every spelling."""
+    if str(kind := part.get("type")) in IMAGE_KEYS_OF_PART:
+        return part
+    if kind and kind not in _TEXT_PARTS:
+        raise not_text(kind, "input")
+    refuse_media(part, "input")
+    if not kind:
+        raise checks.refusal("input", "items whose parts each have a type", part)
+    return _string(part, "refusal" if kind == "refusal" else "text")
 
 
 def _string(holder: Item, key: str) -> str:
