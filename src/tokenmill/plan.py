@@ -27,6 +27,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 # What the sampler draws from logits that hold NaN or +inf, or nothing but -inf.
 NO_TOKEN = -1
+NO_STATE = -1  # in the place of a state slot: an empty past
 
 LEAST_CHUNK_BLOCKS = 8  # windows hold a whole chunk, so a prompt that fits no other way is cut as finely as this
 
@@ -93,6 +94,9 @@ class Limits:
     windows: tuple[int | None, ...] = (None,)  # of each group; those that keep every token come first
     layer_groups: tuple[int, ...] = ()  # for each layer of the whole model, unless all are in the first group
     switch_length: int | None = None  # LongRoPE's: a job that grows past it is computed again, as a *long* one
+    strides: tuple[int, ...] = ()  # for each group, unless all are 1: the kernels' blocks from one page to the next
+    num_state_slots: int = 0  # for recurrent layers; at least max_num_seqs, and with prefix caching at least 2
+    state_dtype: str = "float32"
 
     @property
     def num_groups(self) -> int:
@@ -117,7 +121,7 @@ class Limits:
 
     def in_one_group(self) -> Limits:
         """For a draft model, whose layers all use the first group's table."""
-        return replace(self, num_blocks=self.num_pages, windows=(None,), layer_groups=())
+        return replace(self, num_blocks=self.num_pages, windows=(None,), layer_groups=(), strides=(), num_state_slots=0)
 
     @property
     def max_drafts(self) -> int:
@@ -188,6 +192,14 @@ class Job:
     pooling: Pooling | None = None  # with it, the job ends with its prompt, and its result is numbers
 
 
+class StateUse(NamedTuple):
+    """The state slots of one chunk. No other chunk of its step writes them, or reads one that it writes."""
+
+    read: int  # the state before its first token, which an earlier step wrote, or NO_STATE
+    write: int  # for the state after its last token; it may be the one that is read
+    earlier: tuple[tuple[int, int], ...] = ()  # other tokens whose states are kept: an index in the chunk, and a slot
+
+
 class Chunk(NamedTuple):
     """One job's share of a step: consecutive tokens whose keys and values the step computes."""
 
@@ -207,6 +219,7 @@ class Chunk(NamedTuple):
     scored: range = range(0)
     num_drafts: int = 0  # its tokens after the job's last; the step draws after each of those too
     is_long: bool = False  # see Limits.switch_length
+    states: StateUse | None = None  # for a model with recurrent layers
 
     @property
     def end(self) -> int:
@@ -214,7 +227,7 @@ class Chunk(NamedTuple):
 
     def by_draw(self) -> list[Chunk]:
         """For a chunk that samples: itself as each of its draws sees it, with no drafts, with one, and so on."""
-        job, start, token_ids, blocks, decoding, _, history, scored, num_drafts, is_long = self
+        job, start, token_ids, blocks, decoding, _, history, scored, num_drafts, is_long, _ = self
         return [
             Chunk(job, start, token_ids[:end], blocks, decoding, True, history and history[:end], scored, 0, is_long)
             for end in (*range(-num_drafts, 0), None)
@@ -301,7 +314,7 @@ class Load(NamedTuple):
 
     num_running: int = 0  # jobs
     num_waiting: int = 0
-    cache_usage: float = 0.0  # the share of pages that jobs hold
+    cache_usage: float = 0.0  # the share of pages that jobs hold, or of state slots if that is more
     # Since it started:
     num_preemptions: int = 0
     num_computed_tokens: int = 0  # by the steps recorded so far

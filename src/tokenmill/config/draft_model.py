@@ -33,6 +33,12 @@ def check(draft: "EngineConfig", target: "EngineConfig") -> None:
     name, ours, theirs = draft.args.model, draft.model.vocab_size, target.model.vocab_size
     if draft.adapter is not None:
         raise ModelError(f"The draft model {name!r} is an adapter; name its base, or a model that has it merged.")
+    if draft.model.recurrent is not None:
+        raise ValidationError(
+            f"The draft model {name!r} has recurrent layers, which a draft model may not; "
+            "choose one without, or set the method of speculative_config to 'ngram'.",
+            parameter="speculative_config",
+        )
     if ours != theirs:
         raise ValidationError(
             f"The draft model {name!r} has a vocabulary of {ours} tokens, and {target.args.model!r} one of {theirs}; "

@@ -3,6 +3,7 @@
 A *rank* is the process that holds one shard of one stage. Ranks are numbered stage by stage within their replica.
 """
 
+import math
 from dataclasses import dataclass
 
 from tokenmill.config.model import ModelConfig
@@ -58,16 +59,26 @@ def stage_layers(num_layers: int, num_stages: int, stage: int) -> range:
 
 
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
-    """Each shard has whole query heads, and either whole key heads or a copy of one."""
-    heads, kv_heads = model.num_heads, model.num_kv_heads
-    return [size for size in range(1, heads + 1) if heads % size == 0 and not (kv_heads % size and size % kv_heads)]
+    """Each shard has whole query heads, and either whole key heads or a copy of one. Recurrent heads are not copied."""
+    whole = math.gcd(model.num_heads, model.recurrent.num_key_heads if model.recurrent else 0)
+    kv_heads = [model.num_kv_heads, *(model.full_heads or ())[:1]]
+    sizes = [size for size in range(1, whole + 1) if whole % size == 0]
+    return [size for size in sizes if not any(count % size and size % count for count in kv_heads)]
+
+
+def _parted_layer(model: ModelConfig, num_stages: int) -> int | None:
+    """The first that would be in another stage than the layer whose cache it reads."""
+    stages = [stage_layers(model.num_layers, num_stages, stage) for stage in range(num_stages) if model.cache_owners]
+    return next((layer for layers in stages for layer in layers if model.cache_owners[layer] not in layers), None)
 
 
 def check_parallel(args: EngineArgs, model: ModelConfig, *, has_draft_model: bool) -> None:
     if args.tensor_parallel_size not in (sizes := tensor_parallel_sizes(model)):
+        others = f" ({model.full_heads[0]} in the layers with no window)" if model.full_heads else ""
+        others += f" and {model.recurrent.num_key_heads} recurrent key heads" if model.recurrent else ""
         raise ValidationError(
             f"tensor_parallel_size={args.tensor_parallel_size} does not divide the model's {model.num_heads} attention "
-            f"heads and {model.num_kv_heads} key-value heads; choose from {', '.join(map(str, sizes))}, "
+            f"heads and {model.num_kv_heads} key-value heads{others}; choose from {', '.join(map(str, sizes))}, "
             "or use pipeline_parallel_size.",
             parameter="tensor_parallel_size",
         )
@@ -75,6 +86,12 @@ def check_parallel(args: EngineArgs, model: ModelConfig, *, has_draft_model: boo
         raise ValidationError(
             f"pipeline_parallel_size={args.pipeline_parallel_size} is more than the model's {model.num_layers} layers; "
             f"choose from 1 to {model.num_layers}.",
+            parameter="pipeline_parallel_size",
+        )
+    if (layer := _parted_layer(model, args.pipeline_parallel_size)) is not None:
+        raise ValidationError(
+            f"pipeline_parallel_size={args.pipeline_parallel_size} would part layer {layer} from layer "
+            f"{model.cache_owners[layer]}, whose cache it reads; lower it, or use tensor_parallel_size.",
             parameter="pipeline_parallel_size",
         )
     if args.pipeline_parallel_size > 1 and has_draft_model:

@@ -3,22 +3,23 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.parallel import num_ranks, stage_layers
-from tokenmill.core.cache_groups import grouped
+from tokenmill.config.parallel import num_ranks
+from tokenmill.core.cache_groups import grouped, key_widths
 from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
+from tokenmill.core.state_sizing import slots_for, states_share
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec
 from tokenmill.logs import logger
 from tokenmill.parallel import Group
 from tokenmill.plan import Limits
-from tokenmill.runner.caches import page_bytes
+from tokenmill.runner.caches import CacheLayout
 from tokenmill.runner.inputs import table_bytes
 
 GIB = 2**30
@@ -47,7 +48,8 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
     limits = Limits(length, sequences, tokens, num_blocks, block_size, *switches)
     switch_length = config.model.rotary.switch_length if config.model.rotary else None
     limits = replace(limits, num_stages=args.pipeline_parallel_size, switch_length=switch_length)
-    return grouped(limits, config.model.windows, with_draft_model=config.draft is not None)
+    widths, owners = key_widths(config.model, args.tensor_parallel_size), config.model.cache_owners
+    return grouped(limits, config.model.windows, with_draft_model=bool(config.draft), widths=widths, owners=owners)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -103,28 +105,36 @@ class MemoryBudget:
 def fit_cache(
     config: EngineConfig,
     wanted: Limits,
-    specs: Sequence[AttentionSpec],
+    layouts: Sequence[CacheLayout],
     kernels: Kernels,
     cache_dtype: torch.dtype,
     budget: MemoryBudget,
 ) -> Limits:
-    """Sets the number of blocks, and shortens a default context that they could not hold.
+    """Sets the numbers of blocks and state slots, and shortens a default context that they could not hold.
 
-    `specs` are this rank's, and then a draft model's, which has its own part of every page.
+    `layouts` are this rank's, and then a draft model's, which has its own part of every page.
     """
     args, block_size = config.args, wanted.block_size
-    block_bytes = _block_bytes(config, wanted, specs, cache_dtype, budget.ranks.index // args.tensor_parallel_size)
+    # A stage may have only recurrent layers.
+    block_bytes = wanted.num_groups * sum(layout.page_bytes(block_size, cache_dtype) for layout in layouts) or 1
+    slot_bytes = layouts[0].slot_bytes(getattr(torch, wanted.state_dtype), kernels.activation_dtype)
     free, kept_free = budget.left()
     room = free - kept_free - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
     room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
+    if wanted.num_state_slots:
+        total = room if args.num_gpu_blocks_override else chosen_bytes or room
+        is_lazy = on_cpu and not chosen_bytes
+        wanted = _fit_states(wanted, args, total, block_bytes, slot_bytes, is_lazy=is_lazy, ranks=budget.ranks)
+    state_bytes = wanted.num_state_slots * slot_bytes
     if args.num_gpu_blocks_override:
         num_blocks, remedy = args.num_gpu_blocks_override, "raise num_gpu_blocks_override"
     elif chosen_bytes:
-        num_blocks, remedy = min(chosen_bytes // block_bytes, wanted.num_blocks), "raise kv_cache_memory_bytes"
+        num_blocks = min(max(chosen_bytes - state_bytes, 0) // block_bytes, wanted.num_blocks)
+        remedy = "raise kv_cache_memory_bytes"
     else:
-        num_blocks = min(max(room, 0) // block_bytes, wanted.num_blocks)
+        num_blocks = min(max(room - state_bytes, 0) // block_bytes, wanted.num_blocks)
         remedy = "free some memory" if on_cpu else "free some memory, raise gpu_memory_utilization"
         remedy += " or lower max_num_batched_tokens and max_num_seqs"
         if on_cpu:
@@ -134,10 +144,10 @@ def fit_cache(
     limits, cache_bytes = replace(wanted, num_blocks=num_blocks), num_blocks * block_bytes
     if num_blocks == 0:
         raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
-    if cache_bytes > room + kept_free:
+    if cache_bytes + state_bytes > room + kept_free:
         raise CapacityError(
-            f"A cache of {_size(cache_bytes)} does not fit in the {_size(max(room + kept_free, 0))} left beside "
-            "the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
+            f"A cache of {_size(cache_bytes + state_bytes)} does not fit in the {_size(max(room + kept_free, 0))} left "
+            "beside the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     limits = replace(limits, max_model_len=_fitted_context(limits, args, cache_bytes, remedy))
     size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
@@ -145,16 +155,35 @@ def fit_cache(
     if (context_room := _context_blocks(limits) * block_size) < limits.max_model_len:
         context += f", which takes the room of {context_room:,} since layers with a window free what lies behind it"
     logger.info("The cache holds %s tokens (%s); the context is %s.", f"{num_blocks * block_size:,}", size, context)
+    if limits.num_state_slots:
+        logger.info(
+            "It also holds %s recurrent states in %s (%s), for running requests and snapshots of prefixes.",
+            *(f"{limits.num_state_slots:,}", limits.state_dtype, "up to " * on_cpu + _size(state_bytes)),
+        )
     return limits
 
 
-def _block_bytes(
-    config: EngineConfig, limits: Limits, specs: Sequence[AttentionSpec], dtype: torch.dtype, stage: int
-) -> int:
-    groups = limits.groups_of(stage_layers(config.model.num_layers, limits.num_stages, stage))
-    own, drafts = specs[: len(groups)], specs[len(groups) :]
-    parts = [(own, groups), (drafts, [0] * len(drafts))]
-    return limits.num_groups * sum(page_bytes(*part, limits.block_size, dtype) for part in parts)
+def _fit_states(
+    wanted: Limits, args: EngineArgs, total: int, block_bytes: int, slot_bytes: int, *, is_lazy: bool, ranks: Group
+) -> Limits:
+    """Sets the number of state slots within `total` bytes, and lets no more requests run than those can serve.
+
+    A cache that `is_lazy` takes memory as it fills, which snapshots would in the end do to all of it.
+    """
+    all_pages = (args.num_gpu_blocks_override or wanted.num_blocks) * block_bytes
+    one_context = all_pages if args.num_gpu_blocks_override else _context_blocks(wanted) * block_bytes
+    share = states_share(total, all_pages, one_context, is_context_chosen=bool(args.max_model_len))
+    if is_lazy:
+        share = min(share, max(CPU_CACHE_BYTES, slots_for(wanted, wanted.max_num_seqs) * slot_bytes))
+    count = min(share // slot_bytes, wanted.num_state_slots) if slot_bytes else wanted.num_state_slots
+    count = ranks.least(max(count, slots_for(wanted, 1)))
+    num_running = bisect_right(range(1, wanted.max_num_seqs + 1), count, key=partial(slots_for, wanted))
+    if num_running < wanted.max_num_seqs:
+        logger.info(
+            "max_num_seqs is lowered from %d to %d, since each request needs a recurrent state of %s.",
+            *(wanted.max_num_seqs, num_running, _size(slot_bytes)),
+        )
+    return replace(wanted, num_state_slots=count, max_num_seqs=num_running)
 
 
 def _context_blocks(limits: Limits) -> int:

@@ -11,7 +11,7 @@ import torch
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.environment import switch
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.parallel import Seat, seat_of
+from tokenmill.config.parallel import Seat, seat_of, stage_layers
 from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core import loading, sizing
 from tokenmill.core.cache_groups import grouped
@@ -19,6 +19,7 @@ from tokenmill.core.pooling import pooling_runner, suited_to_pooling
 from tokenmill.core.seating import num_sharing, take_seat
 from tokenmill.core.speculation import plan_speculation
 from tokenmill.core.started import Started
+from tokenmill.core.state_sizing import with_states
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.choice import choose_cache_dtype, choose_dtype, choose_kernels
 from tokenmill.kernels.interface import Kernels
@@ -28,6 +29,7 @@ from tokenmill.layers.rotary import Rotary
 from tokenmill.logs import logger
 from tokenmill.parallel import ALONE, Peers
 from tokenmill.plan import Limits
+from tokenmill.runner.caches import CacheLayout
 from tokenmill.runner.capture_check import replays_correctly
 from tokenmill.runner.runner import Runner
 from tokenmill.runner.speculative import DraftingRunner
@@ -57,6 +59,7 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
     cache_dtype = choose_cache_dtype(config.args.kv_cache_dtype, dtype)
     wanted = sizing.wanted_limits(config, device)
     wanted = replace(wanted, speculation=plan_speculation(config, wanted, device, dtype))
+    wanted = with_states(wanted, config, device, str(dtype).removeprefix("torch."), is_deterministic(config.args))
     sizing.check_weights_fit(config, device, dtype, num_sharing(site.seat, device))
     cache = CacheKind(wanted.block_size, cache_dtype)
     kernels = choose_kernels(device, dtype, config.model, cache, deterministic=is_deterministic(config.args))
@@ -90,8 +93,11 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
         wanted = replace(wanted, num_adapter_slots=args.max_loras if args.enable_lora else 1)
     # Every rank holds a draft model whole: it is small, and collectives would cost its steps more than they save.
     draft_model = _load_model(config.draft, kernels, _for_draft_model(wanted), ALONE)[0] if config.draft else None
-    specs = model.attention_specs + (draft_model.attention_specs if draft_model else [])
-    fit_cache = partial(sizing.fit_cache, config, wanted, specs, kernels, cache_dtype, budget)
+    first_layer = stage_layers(config.model.num_layers, peers.stages.size, peers.stages.index).start
+    layouts = [CacheLayout(model, config.model, wanted, first_layer)]
+    if config.draft and draft_model:
+        layouts.append(CacheLayout(draft_model, config.draft.model, wanted.in_one_group()))
+    fit_cache = partial(sizing.fit_cache, config, wanted, layouts, kernels, cache_dtype, budget)
     dtype = str(kernels.dtype).removeprefix("torch.")
     if pooling_head is not None:
         pooling = pooling_runner(config, model, pooling_head, kernels, wanted, fit_cache, cache_dtype, peers.shards)

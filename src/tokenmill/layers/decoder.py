@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from tokenmill.kernels.operands import AttentionSpec, Batch, KVCache, Routing
+from tokenmill.kernels.operands import AttentionSpec, Batch, DeltaSpec, Routing
 from tokenmill.layers.blocks import DecoderLayer
 from tokenmill.layers.rotary import Rotary
 
@@ -22,10 +23,20 @@ class Decoder:
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:
+        """Of the layers that attend."""
+        return [spec for spec in self._specs if isinstance(spec, AttentionSpec)]
+
+    @property
+    def delta_specs(self) -> list[DeltaSpec]:
+        """Of the others, which are recurrent."""
+        return [spec for spec in self._specs if isinstance(spec, DeltaSpec)]
+
+    @property
+    def _specs(self) -> list[AttentionSpec | DeltaSpec]:
         return [layer.attention.spec for layer in self.layers]
 
-    def forward(self, batches: Sequence[Batch], caches: Sequence[KVCache]) -> Tensor:
-        """Each layer has its own of both. The batches differ only in where they find the cache's blocks."""
+    def forward(self, batches: Sequence[Batch], caches: Sequence[Any]) -> Tensor:
+        """Each layer has a batch, and a KVCache or its States. The batches differ only in where they find blocks."""
         hidden = self.embed(batches[0])
         for layer, cache, batch in zip(self.layers, caches, batches, strict=True):
             hidden = layer(hidden, cache, batch)

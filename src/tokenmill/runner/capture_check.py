@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenmill.checks import one_line
 from tokenmill.logs import logger
 from tokenmill.parallel import Group
-from tokenmill.plan import Chunk, Job, Plan, Sampling
+from tokenmill.plan import NO_STATE, Chunk, Job, Plan, Sampling, StateUse
 from tokenmill.runner.runner import Runner
 
 # Of the hidden states' norm. NCCL may add in another order within a graph; a lost or stale sum is off by about 1.
@@ -40,7 +40,7 @@ def replays_correctly(runner: Runner, everyone: Group) -> bool:
 def _step(runner: Runner, token_id: int) -> tuple[Tensor, list[int]]:
     job = Job(0, [token_id], 1, Sampling(temperature=1.0, seed=token_id))
     pages = array("i", range(runner.limits.num_groups))
-    chunk = Chunk(job, 0, array("i", [token_id]), pages, decoding=False, samples=True)
+    chunk = Chunk(job, 0, array("i", [token_id]), pages, decoding=False, samples=True, states=StateUse(NO_STATE, 0))
     result = runner.launch(Plan([chunk], 1)).wait()
     with runner.kernels.active():
         return runner.picked[0].to("cpu", torch.float32, copy=True), result.token_ids

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Batch, Draws, Routing, SharedPrefixes
+from tokenmill.kernels.operands import Batch, Draws, Routing, SharedPrefixes, StateSlots
 from tokenmill.kernels.routing import RoutingLayout
 from tokenmill.layers.rotary import Rotary
 from tokenmill.plan import Chunk, Limits, Plan
@@ -42,12 +42,15 @@ def _aligned(words: int) -> int:
 
 
 @cache
-def _batch_layout(tokens: int, sequences: int, draws: int, routing_words: int, groups: int) -> dict[str, slice]:
+def _batch_layout(
+    tokens: int, sequences: int, draws: int, routing_words: int, groups: int, has_states: bool
+) -> dict[str, slice]:
     """Where each field of a batch of this padded size lies. The block table takes whatever follows."""
     sizes = {"token_ids": tokens, "positions": tokens, "slots": groups * _aligned(tokens)}
     sizes |= dict.fromkeys(("context_lengths", "table_starts"), sequences)
     sizes |= dict.fromkeys(("query_starts", *SHARED_FIELDS), sequences + 1)
     sizes |= {"sampled_tokens": draws, "num_decoding": 1, "routing": routing_words}
+    sizes |= {"state_reads": sequences, "state_writes": tokens} if has_states else {}
     *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
     layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
     return layout | {"block_table": slice(end, None)}
@@ -82,6 +85,8 @@ class StepInputs:
         self._rotary = rotary
         self._finds_prefixes = kernels.reads_prefixes_once and limits.prefix_caching and limits.windows[0] is None
         self._num_groups = groups = limits.num_groups
+        self._strides = np.array(limits.strides, np.int32) if limits.strides else None
+        self._has_states = limits.num_state_slots > 0
         routed = limits.num_adapter_slots > 0
         self._always_routed = routed and kernels.routes_every_step
         # A smaller step may have smaller tiles, but never needs more words than the largest.
@@ -95,6 +100,8 @@ class StepInputs:
         chunks, routed = plan.chunks, bool(plan.adapter_slots) or self._always_routed
         layout = self._layout(tokens, routed)
         block_table = np.frombuffer(b"".join([chunk.blocks for chunk in chunks]), np.int32)
+        if self._strides is not None:
+            block_table = (block_table.reshape(-1, self._num_groups) * self._strides).ravel()
         head_words, batch_words = self._head_words(rows, routed), layout["block_table"].start + len(block_table)
         staging = torch.empty(
             head_words + batch_words, dtype=torch.int32, device="cpu", pin_memory=self._buffer.is_cuda
@@ -106,6 +113,8 @@ class StepInputs:
         fields["block_table"][:] = block_table
         block_table = block_table.reshape(-1, self._num_groups)
         self._write_batch(fields, plan, block_table)
+        if self._has_states:
+            _write_state_slots(fields, chunks)
         shares_prefixes = self._finds_prefixes and _write_shared_prefixes(fields, block_table, self._limits.block_size)
         if routed:
             token_slots = slots_of(chunks, plan.adapter_slots).repeat([len(chunk.token_ids) for chunk in chunks])
@@ -125,7 +134,8 @@ class StepInputs:
         routing = self._routing(tokens).view(routing_words) if routed else None
         prefixes = SharedPrefixes(*map(fields.pop, SHARED_FIELDS))
         shared = prefixes if shares_prefixes else None
-        batch = Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, states=None, memo={})
+        states = StateSlots(fields.pop("state_reads"), fields.pop("state_writes")) if self._has_states else None
+        batch = Batch(**fields, has_prefill=has_prefill, routing=routing, shared=shared, states=states, memo={})
         return batch, sampled_tokens
 
     def for_groups(self, batch: Batch) -> list[Batch]:
@@ -157,7 +167,7 @@ class StepInputs:
     def _layout(self, tokens: int, routed: bool) -> dict[str, slice]:
         routing_words = self._routing(tokens).num_words if routed else 0
         sequences, draws = min(tokens, self._limits.max_num_seqs), min(tokens, self._max_draws)
-        return _batch_layout(tokens, sequences, draws, routing_words, self._num_groups)
+        return _batch_layout(tokens, sequences, draws, routing_words, self._num_groups, self._has_states)
 
     def _write_batch(self, fields: dict[str, Words], plan: Plan, block_table: Words) -> None:
         chunks, block_size, num_sequences = plan.chunks, self._limits.block_size, len(plan.chunks)
@@ -191,6 +201,17 @@ class StepInputs:
         if self._rotary is not None and self._rotary.first_long_row:
             is_long = np.repeat([chunk.is_long for chunk in chunks], query_lengths)
             fields["positions"][:num_tokens] += is_long * self._rotary.first_long_row
+
+
+def _write_state_slots(fields: dict[str, Words], chunks: Sequence[Chunk]) -> None:
+    uses = [chunk.states for chunk in chunks if chunk.states is not None]
+    assert len(uses) == len(chunks)
+    reads, writes, starts = fields["state_reads"], fields["state_writes"], fields["query_starts"]
+    reads[:], writes[:] = -1, -1
+    reads[: len(uses)], writes[starts[1 : len(uses) + 1] - 1], earlier = zip(*uses, strict=True)
+    for sequence in compress(range(len(uses)), earlier):
+        for index, slot in earlier[sequence]:
+            writes[starts[sequence] + index] = slot
 
 
 def _write_shared_prefixes(fields: dict[str, Words], block_table: Words, block_size: int) -> bool:

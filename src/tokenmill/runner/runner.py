@@ -12,7 +12,7 @@ from tokenmill.kernels.operands import Batch
 from tokenmill.layers.decoder import Decoder
 from tokenmill.parallel import Group
 from tokenmill.plan import Chunk, Job, Limits, Masks, Plan, StepResult
-from tokenmill.runner.caches import allocate_caches
+from tokenmill.runner.caches import CacheLayout
 from tokenmill.runner.edits import LogitEditor
 from tokenmill.runner.inputs import BodyShape, StepInputs
 from tokenmill.runner.masks import MaskBuffer
@@ -61,9 +61,8 @@ class Runner:
         self._shards = shards
         self._vocab_size = config.vocab_size
         self._recorder = self._devices_recorder = kernels.recorder() if model.can_be_recorded else Recorder()
-        specs = model.attention_specs
-        self._groups = limits.groups_of(range(first_layer, first_layer + len(specs)))
-        self._caches = allocate_caches(specs, self._groups, limits, kernels, cache_dtype)
+        layout = CacheLayout(model, config, limits, first_layer)
+        self._groups, self._caches = layout.groups, layout.allocate(limits, kernels, cache_dtype)
         device = kernels.device
         max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
         max_rows = self._recorder.padded(limits.max_draws)

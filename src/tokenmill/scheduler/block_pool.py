@@ -8,7 +8,7 @@ class BlockPool:
     """A block is held by one or more requests, or free. A free block with a hash keeps its contents until it is needed.
 
     Only full blocks have hashes, and only they are shared, so nobody writes to a block that another request reads.
-    Where layers are in several groups, these blocks are pages: see `Limits`.
+    Where layers are in several groups, these blocks are pages: see `Limits`. State slots have a pool too.
     """
 
     def __init__(self, num_blocks: int) -> None:
@@ -24,6 +24,10 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return self.num_blocks - len(self._holders)
+
+    @property
+    def usage(self) -> float:
+        return len(self._holders) / self.num_blocks
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks for the longest run of these hashes from the first."""

@@ -4,7 +4,7 @@ import time
 from array import array
 from hashlib import sha256
 
-from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, TokenScore, Update, pending_token
+from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, StateUse, TokenScore, Update, pending_token
 
 
 class Request:
@@ -95,7 +95,7 @@ class Request:
         if self._first_admission is None:
             self._first_admission = (self.num_computed, time.time())
 
-    def next_chunk(self, count: int, block_size: int) -> Chunk:
+    def next_chunk(self, count: int, block_size: int, states: StateUse | None = None) -> Chunk:
         """Counts the next `count` tokens as computed. Its blocks must have room for them."""
         start, known = self.num_computed, self.token_ids
         end = self.num_computed = start + count
@@ -111,7 +111,7 @@ class Request:
         decoding = count == 1 and not self._just_admitted
         self._just_admitted = False
         blocks = self.blocks[: -(-end // block_size) * self.table_width]
-        return Chunk(self.job, start, token_ids, blocks, decoding, samples, history, scored, 0, self.is_long)
+        return Chunk(self.job, start, token_ids, blocks, decoding, samples, history, scored, 0, self.is_long, states)
 
     def add_prompt_scores(self, scores: list[TokenScore]) -> None:
         assert self._prompt_scores is not None

@@ -7,6 +7,7 @@ from tokenmill.plan import Chunk, Job, Limits, Load, Plan, StepResult, Update
 from tokenmill.scheduler.adapter_slots import AdapterSlots
 from tokenmill.scheduler.pipeline import Share, next_share
 from tokenmill.scheduler.request import Request
+from tokenmill.scheduler.states import StateTables, WindowStateTables
 from tokenmill.scheduler.tables import BlockTables, Hit
 from tokenmill.scheduler.windows import WindowTables
 
@@ -20,7 +21,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._tables = BlockTables(limits) if limits.windows == (None,) else WindowTables(limits)
+        self._tables = _new_tables(limits)
         self.pool = self._tables.pool
         self.num_preemptions = 0
         self._num_computed_tokens = 0
@@ -36,7 +37,7 @@ class Scheduler:
         return bool(self._requests)
 
     def load(self) -> Load:
-        num_running, usage = len(self._running), 1 - self.pool.num_free / self.pool.num_blocks
+        num_running, usage = len(self._running), self._tables.usage
         return Load(
             num_running, len(self._requests) - num_running, usage, self.num_preemptions, self._num_computed_tokens
         )
@@ -64,12 +65,13 @@ class Scheduler:
     def reset_prefix_cache(self) -> bool:
         """Refuses while requests run: they would go on to publish blocks that were computed before the reset."""
         if not self._running:
-            self.pool.withdraw_all()
+            self._tables.withdraw_all()
         return not self._running
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can be computed until a result is recorded."""
         chunks: list[Chunk] = []
+        self._tables.begin_plan()
         if self.limits.switch_length:
             for request in [request for request in self._running if request.must_turn_long]:
                 self._send_back(request)
@@ -103,7 +105,7 @@ class Scheduler:
 
     def _continue_running(self, chunks: list[Chunk], share: Share) -> int:
         # Preemption pops from the end of the list being walked, so it never takes a request that is in this plan.
-        block_size, budget = self.limits.block_size, share.tokens
+        block_size, budget, next_chunk = self.limits.block_size, share.tokens, self._tables.next_chunk
         latest_plan = self._num_plans if self.limits.num_stages == 1 else None  # the last stage draws, the first embeds
         for request in self._running:
             num_tokens = min(request.num_uncomputed(latest_plan), budget)
@@ -113,7 +115,7 @@ class Scheduler:
                 num_tokens = self._tables.cut(request, num_tokens)
                 if not self._grow(request, request.num_computed + num_tokens):
                     break
-            chunks.append(request.next_chunk(num_tokens, block_size))
+            chunks.append(next_chunk(request, num_tokens, block_size))
             self._publish(request)
             budget -= num_tokens
             if len(chunks) == share.running:
@@ -138,9 +140,10 @@ class Scheduler:
 
     def _admit_waiting(self, chunks: list[Chunk], budget: int) -> int:
         block_size = self.limits.block_size
+        early: list[Request] = []  # they keep their places, and begin with the next plan
         for request in self._adapter_slots.recall():
             heapq.heappush(self._waiting, request)
-        while self._waiting and budget and len(self._running) < self.limits.max_num_seqs:
+        while self._waiting and budget and len(self._running) + len(early) < self.limits.max_num_seqs:
             request = self._waiting[0]
             if request.job.id not in self._requests or self._adapter_slots.sets_aside(request, self._num_arrivals):
                 heapq.heappop(self._waiting)
@@ -150,6 +153,9 @@ class Scheduler:
             if request.must_turn_long:
                 request.turn_long()
             hit = self._find_cached(request)
+            if hit.is_early:
+                early.append(heapq.heappop(self._waiting))
+                continue
             start, length = hit.num_blocks * block_size, len(request.token_ids)
             end = start + self._tables.cut(request, min(length - start, budget))
             if end < length and not self.limits.chunked_prefill:
@@ -159,9 +165,11 @@ class Scheduler:
             insort(self._running, heapq.heappop(self._waiting))
             self._adapter_slots.hold(request)
             request.admit(hit.num_blocks, block_size)
-            chunks.append(request.next_chunk(end - start, block_size))
+            chunks.append(self._tables.next_chunk(request, end - start, block_size))
             self._publish(request)
             budget -= end - start
+        for request in early:
+            heapq.heappush(self._waiting, request)
         return budget
 
     def _find_cached(self, request: Request) -> Hit:
@@ -193,3 +201,9 @@ class Scheduler:
             self._adapter_slots.withdraw(request)
         if not self._requests:
             self._waiting.clear()
+
+
+def _new_tables(limits: Limits) -> BlockTables:
+    if limits.windows == (None,):
+        return StateTables(limits) if limits.num_state_slots else BlockTables(limits)
+    return WindowStateTables(limits) if limits.num_state_slots else WindowTables(limits)

@@ -3,7 +3,7 @@
 from array import array
 from typing import NamedTuple
 
-from tokenmill.plan import Limits
+from tokenmill.plan import Chunk, Limits, StateUse
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
 
@@ -13,14 +13,26 @@ class Hit(NamedTuple):
 
     num_blocks: int  # from its first, that need not be computed
     pages: list[int]  # all that it must hold to go on from there
+    # With recurrent layers:
+    num_shared_blocks: int = 0  # that the pages alone would accept
+    is_early: bool = False  # the plan being made writes its snapshot, so only the next can read it
 
 
 class BlockTables:
     """For a model whose layers are one group that keeps every token. A page is then a whole block."""
 
+    next_chunk = staticmethod(Request.next_chunk)
+
     def __init__(self, limits: Limits) -> None:
         self.pool = BlockPool(limits.num_pages)
         self._block_size = limits.block_size
+
+    @property
+    def usage(self) -> float:
+        return self.pool.usage
+
+    def begin_plan(self) -> None:
+        """The last plan is complete, drafts and all."""
 
     def find(self, request: Request, most: int) -> Hit:
         """The longest, of at most `most` blocks."""
@@ -54,6 +66,17 @@ class BlockTables:
         request.room = len(request.blocks) * self._block_size
         return True
 
+    def reserve(self, request: Request, num_drafts: int) -> bool:
+        """Makes room for drafts after the chunk that it has in the plan being made, or none."""
+        return self.extend(request, request.num_computed + num_drafts)
+
+    def with_drafts(self, request: Request, chunk: Chunk, num_drafts: int) -> StateUse | None:
+        """The state slots of that chunk, now that it is to have so many."""
+        return None
+
+    def accept(self, request: Request, num_accepted: int) -> None:
+        """Before those drafts count as computed."""
+
     def trim(self, request: Request) -> None:
         """Gives up the pages after its computed tokens."""
         count = self._num_blocks(request.num_computed)
@@ -70,6 +93,9 @@ class BlockTables:
     def withdraw(self, request: Request) -> None:
         """Makes all that it has read or written unfindable."""
         self.pool.withdraw(request.blocks)
+
+    def withdraw_all(self) -> None:
+        self.pool.withdraw_all()
 
     def close(self, request: Request) -> None:
         self.pool.release(request.blocks)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenmill import link
-from tokenmill.plan import Chunk, Job, Plan
+from tokenmill.plan import Chunk, Job, Plan, StateUse
 
 PLANS_REMEMBERED = 64  # a job that is in none of this many plans is forgotten, and crosses again if it comes back
 
@@ -23,6 +23,7 @@ class _FlatChunk(NamedTuple):
     scored_stop: int
     num_drafts: int
     is_long: bool
+    states: StateUse | None
 
 
 class _Step(msgspec.Struct, array_like=True):
@@ -64,9 +65,9 @@ def _flat_step(plan: Plan) -> _Step:
     chunks = [
         _FlatChunk(
             *(job.id, start, token_ids.tobytes(), blocks.tobytes(), decoding, samples),
-            *(None if history is None else history.tobytes(), scored.start, scored.stop, num_drafts, is_long),
+            *(None if history is None else history.tobytes(), scored.start, scored.stop, drafts, long, states),
         )
-        for job, start, token_ids, blocks, decoding, samples, history, scored, num_drafts, is_long in plan.chunks
+        for job, start, token_ids, blocks, decoding, samples, history, scored, drafts, long, states in plan.chunks
     ]
     return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts)
 
@@ -85,9 +86,9 @@ class Expander:
     def _plan(self, step: _Step, draft_steps: list[Plan]) -> Plan:
         chunks = [
             Chunk(
-                *(self._jobs[job_id], start, array("i", token_ids), array("i", blocks), decoding, samples),
-                *(None if history is None else array("i", history), range(first, stop), drafts, long),
+                *(self._jobs[job_id], start, array("i", ids), array("i", blocks), decoding, samples),
+                *(None if history is None else array("i", history), range(first, stop), drafts, long, states),
             )
-            for job_id, start, token_ids, blocks, decoding, samples, history, first, stop, drafts, long in step.chunks
+            for job_id, start, ids, blocks, decoding, samples, history, first, stop, drafts, long, states in step.chunks
         ]
         return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps)

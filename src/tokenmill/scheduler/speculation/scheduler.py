@@ -97,19 +97,21 @@ class SpeculativeScheduler(Scheduler):
 
     def _reserve(self, request: Request, length: int) -> int:
         """Takes free blocks for drafts, and returns how many of the drafts fit."""
-        while length and not self._tables.extend(request, request.num_computed + length):
+        while length and not self._tables.reserve(request, length):
             length -= 1
         return length
 
     def _extended(self, chunk: Chunk, drafts: Ints | None) -> Chunk:
         if drafts is None:
             return chunk
+        request = self._requests[chunk.job.id]
         return chunk._replace(
             token_ids=chunk.token_ids + drafts,
-            blocks=self._requests[chunk.job.id].blocks[:],
+            blocks=request.blocks[:],
             decoding=False,
             history=None if chunk.history is None else chunk.history + drafts,
             num_drafts=len(drafts),
+            states=self._tables.with_drafts(request, chunk, len(drafts)),
         )
 
     def _num_accepted(self, chunk: Chunk, draws: list[int], result: StepResult) -> int:
@@ -122,6 +124,7 @@ class SpeculativeScheduler(Scheduler):
 
     def _accept(self, request: Request, token_ids: list[int], scores: list[TokenScore] | None) -> list[Update]:
         """Takes in the accepted drafts and the draw after them, or as many of those as come before a stop."""
+        self._tables.accept(request, len(token_ids) - 1)
         request.num_pending += len(token_ids) - 1
         request.num_computed += len(token_ids) - 1
         updates = []
