@@ -20,6 +20,8 @@ from tokenmill.text.thinking import THINKING_FORMATS
 from tokenmill.text.tokenizer import Tokenizer
 
 TAGS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<|python_start|>", "<|python_end|>"]
+QUOTE = '<|"|>'
+TAGS += ["<|tool_call>", "<tool_call|>", QUOTE]
 SCHEMAS = {
     "add": {
         "properties": {"a": {"type": "integer"}, "up": {"type": "boolean"}, "s": {"type": "string"}},
@@ -48,6 +50,7 @@ PARAMETERS = "<parameter=a>\n1\n</parameter>\n<parameter=up>\nTrue\n</parameter>
 NATIVE = {
     "hermes": f'<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>',
     "qwen3_coder": f"<tool_call>\n<function=add>\n{PARAMETERS}</function>\n</tool_call>",
+    "gemma4": f"<|tool_call>call:add{{a:1,s:{QUOTE}x{QUOTE},up:true}}<tool_call|>",
     "llama3_json": f'{{"name": "add", "parameters": {ARGUMENTS}}}',
     "mistral": f"[TOOL_CALLS]add[ARGS]{ARGUMENTS}",
     "pythonic": '[add(a=1, up=True, s="x")]',
@@ -79,7 +82,8 @@ class Model:
         """Any reply that the grammar allows. It leans to the characters that close things."""
         matcher, token_ids = self.matcher.deep_copy(), []
         closers = self.tokenizer.encode('"}]),', add_special_tokens=False)
-        way_out = self.tokenizer.encode("\n</parameter>\n", add_special_tokens=False)
+        is_gemma = self.calling.format is FORMATS["gemma4"]
+        way_out = self.tokenizer.encode(QUOTE if is_gemma else "\n</parameter>\n", add_special_tokens=False)
         while True:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
             likely = [each for each in (0, *closers) if each in allowed]
@@ -115,6 +119,34 @@ def test_whatever_a_forced_grammar_allows_is_valid_calls(model, name):
             jsonschema.validate(json.loads(arguments), SCHEMAS[tool] | {"additionalProperties": False})
         called.update(names)
     assert called == set(SCHEMAS)
+
+
+TREE = {"type": "object", "properties": {"up": {"$ref": "#/$defs/tree"}, "Id": {"const": "a"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        ({}, ["{a:[~b~,1.5,{}],~c d~:null}", "~~"], ["b", "{a:}"]),
+        ({"type": "object"}, ["{}", "{b:1,a:~x~}"], ["[]"]),
+        ({"type": ["string", "null"]}, ['~a "b"\n~', "null"], ["1", "~a~b~"]),
+        ({"type": "string", "minLength": 1, "maxLength": 2}, ["~é~", "~ab~"], ["~~", "~abc~"]),
+        ({"type": "string", "pattern": "^a$"}, ['"a"'], ['"b"', "~b~"]),
+        ({"enum": ["a", "ab", ""]}, ["~a~", "~ab~", "~~"], ["~b~"]),
+        ({"type": "array", "items": {"type": "integer"}, "minItems": 2}, ["[1,2]", "[1,2,3]"], ["[1]", "[1,~2~]"]),
+        ({"type": "array", "maxItems": 1}, ["[]", "[~a~]"], ["[1,2]"]),
+        ({"$ref": "#/$defs/tree"}, ["{}", '{Id:~a~,up:{"up": {}}}'], ["{Id:~b~}", "{down:1}"]),
+    ],
+)
+def test_gemma_writes_nested_values_in_its_own_way(model, schema, allowed, refused):
+    parameters = {"properties": {"v": schema}, "required": ["v"], "$defs": {"tree": TREE}}
+    model.constrain("gemma4", "required", tools=[{"function": {"name": "f", "parameters": parameters}}], parallel=False)
+    calls = [f"<|tool_call>call:f{{v:{each}}}<tool_call|>".replace("~", QUOTE) for each in (*allowed, *refused)]
+    assert list(map(model.allows, calls)) == [True] * len(allowed) + [False] * len(refused)
+    chance = random.Random(2)
+    for text in [*calls[: len(allowed)], *(model.ramble(chance) for _ in range(5))]:
+        _, arguments, _ = ReplyParser(None, model.calling).finish(text)
+        jsonschema.validate(json.loads(arguments.text), parameters)
 
 
 @pytest.mark.parametrize("name", NATIVE)

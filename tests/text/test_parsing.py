@@ -37,7 +37,19 @@ def coder(name, body=""):
     return hermes(f"<function={name}>\n{body}</function>")
 
 
+def gemma(name, body=""):
+    """~ stands for its quotation mark."""
+    return f"<|tool_call>call:{name}{{{body}}}<tool_call|>".replace("~", '<|"|>')
+
+
 CALLS = [
+    (
+        "gemma4",
+        "Sure." + gemma("f", f"b:true,n:-12,o:{{e:[],k:[1.5,null,{{}}]}},s:~{HARD['s']}~") + gemma("g"),
+        ["Sure.", F, G],
+    ),
+    ("gemma4", gemma("f", JSON[1:-1]) + "<|tool_call>:g{ }", [F, G]),
+    ("gemma4", gemma("f", "~a:b~: ~~, c d : None, s:New York "), [("f", {"a:b": "", "c d": None, "s": "New York"})]),
     ("hermes", f"Sure.\n\n{hermes(NAMED)}\n" + hermes('{"name": "g"}'), ["Sure.", F, G]),
     ("hermes", hermes(f'{{"arguments": {JSON}, "name": "f"}}') + "\nDone.", [F, "Done."]),
     ("hermes", hermes(json.dumps({"name": "f", "arguments": JSON})), [F]),
@@ -58,6 +70,7 @@ CALLS = [
     ("pythonic", r"[f(s='''a'b\x41\d\101''', o={1: (.5, 1_0,),},)]", [("f", {"s": "a'bA\\dA", "o": {"1": [0.5, 10]}})]),
 ]
 ONLY_TEXT = [
+    ("gemma4", "call:f{} and " + gemma("other", "s:~a~")),
     ("hermes", " Use <tool_call> tags, as in <tool_call>\n"),
     ("hermes", hermes('{"name": "other", "arguments": {}}')),
     ("hermes", hermes("{name: f}") + " <tool_"),
@@ -72,6 +85,9 @@ ONLY_TEXT = [
     ("pythonic", "[f(1, 2)]"),
 ]
 BROKEN = [
+    ("gemma4", gemma("f", "s:~never closed")),
+    ("gemma4", gemma("f", "s:a, b")),
+    ("gemma4", gemma("f", "n:")),
     ("hermes", hermes('{"name": "f", "arguments": {"n": 1,}}') + hermes('{"name": "g"}')),
     ("hermes", hermes('{"name": "f", "arguments": {"n": 1}, "b": true}}')),
     ("hermes", hermes('{"name": "f", "arguments": {"n": NaN}}')),
@@ -165,6 +181,20 @@ def test_thinking_is_split_off_first(name, text, is_thinking, expected):
     assert all(parts_of(parse(name, each, opening=opening)[0]) == expected for each in ([text], text))
 
 
+@pytest.mark.parametrize(
+    ("text", "opening", "expected"),
+    [
+        ("<|channel>thought\nA thought\n<channel|>B", "either", [Thinking("A thought"), "B"]),
+        ("<|channel>thought\n<channel|>" + gemma("g"), "either", [G]),
+        ("A" + gemma("g"), "thinking", [Thinking("A"), G]),
+        ("thought it so", "either", ["thought it so"]),
+    ],
+)
+def test_gemmas_thinking(text, opening, expected):
+    for pieces in ([text], text):
+        assert parts_of(parse("gemma4", pieces, thinking="gemma4", opening=opening)[0]) == expected
+
+
 def test_without_parallel_calls_the_reply_ends_with_the_first():
     events, is_cut = parse("pythonic", ["[g(), f(n="], parallel=False)
     assert (parts_of(events), is_cut) == ([G], False)
@@ -178,6 +208,7 @@ def test_without_parallel_calls_the_reply_ends_with_the_first():
         ("llama3_json", '{"name": "f", "parameters": {"s": "'),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"s": "'),
         ("pythonic", "[f(s='"),
+        ("gemma4", '<|tool_call>call:f{s:<|"|>'),
     ],
 )
 def test_a_long_string_streams_with_nothing_held_back(name, start):
@@ -195,6 +226,7 @@ def test_a_long_string_streams_with_nothing_held_back(name, start):
         ("ipython <|python_start|> {{ '\"parameters\": ' }}", "llama4_json"),
         ("ipython [func_name1(params_name1=params_value1)]", "pythonic"),
         ("[TOOL_CALLS]", "mistral"),
+        ('<|tool_call>call: <|"|>', "gemma4"),
         ("<tool_call>{{ name }}<arg_key>", None),
         ("{{ tools }}", None),
     ],

@@ -37,6 +37,15 @@ def test_real_tokenizers_match_transformers(model, request, oracle):
     assert_alike(Tokenizer(resolve(EngineArgs(name)).tokenizer_folder), oracle(name))
 
 
+def test_qwen3_5_has_its_own_rules_though_it_declares_qwen2s(tmp_path):
+    def ids(tokenizer_class, family):
+        vocabularies.qwen3_5(tmp_path, tokenizer_class)
+        vocabularies.write_json(tmp_path / "config.json", model_type=family)
+        return Tokenizer(tmp_path).encode_all(HARD_TEXTS, add_special_tokens=False)
+
+    assert ids("Qwen3_5Tokenizer", "qwen3_5") == ids("Qwen2Tokenizer", "qwen3_5_moe") != ids("Qwen2Tokenizer", "qwen3")
+
+
 def test_fix_mistral_regex_replaces_the_pattern_of_a_large_vocabulary(tmp_path, oracle):
     vocabularies.phi4(tmp_path)
     stored = json.loads((tmp_path / "tokenizer.json").read_text())

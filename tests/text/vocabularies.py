@@ -17,10 +17,11 @@ HARD_TEXTS = [
     " ",
     "  two spaces,\ttab and trailing  ",
     "日本語 🙂👍🏽 é vs e\u0301",
+    "नमस्ते สวัสดี",
     "I'LL pay 12345 or  6\r\n\r\n7",
     "<s>after</s> between <s> spaced</s>",
     "<|endoftext|>x<|im_start|>user\nhi<|im_end|>\n<tool_call> <pad>",
-    "A Café [MASK] or <mask> <bos>x<|end|>\u00a0\u200b",
+    "A Café [MASK] or <mask> <bos>x<|end|><|channel>a<|video|>\u00a0\u200b",
 ]
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -111,6 +112,25 @@ def qwen(folder: Path) -> None:
         chat_template=CHATML,
     )
     write_json(folder / "config.json", model_type="qwen3")
+
+
+def qwen3_5(folder: Path, tokenizer_class: str = "Qwen3_5Tokenizer") -> None:
+    """One merge joins a letter to a combining mark, which Qwen2's rules would keep apart."""
+    qwen(folder)
+    stored, settings = (json.loads((folder / f"tokenizer{name}.json").read_text()) for name in ("", "_config"))
+    ((letter, _),), ((mark, _),) = map(pre_tokenizers.ByteLevel(False).pre_tokenize_str, "ว\u0e31")
+    *_, pair = stored["model"]["merges"]
+    stored["model"]["merges"][-1] = [letter[-1], mark[0]]
+    stored["model"]["vocab"][letter[-1] + mark[0]] = stored["model"]["vocab"].pop("".join(pair))
+    write_json(folder / "tokenizer.json", **stored)
+    write_json(folder / "tokenizer_config.json", **settings | {"tokenizer_class": tokenizer_class})
+    write_json(folder / "config.json", model_type="qwen3_5")
+
+
+def gemma4(folder: Path) -> None:
+    """Its markers have roles of their own."""
+    roles = {"soc_token": "<|channel>", "eoc_token": "<channel|>", "escape_token": '<|"|>'}
+    llama2(folder, family="gemma4", tokenizer_class="GemmaTokenizer", extra_special_tokens=["<|video|>"], **roles)
 
 
 def llama3(folder: Path, tokenizer_class: str = "PreTrainedTokenizerFast") -> None:
@@ -208,6 +228,7 @@ LAYOUTS = {
     "opt": opt,
     "phi": phi,
     "qwen": qwen,
+    "qwen3.5": qwen3_5,
     "llama3": llama3,
     "llama3-wrongly-declared": lambda folder: llama3(folder, "LlamaTokenizerFast"),
     "llama2": llama2,
@@ -217,6 +238,7 @@ LAYOUTS = {
     "mistral": lambda folder: llama2(folder, family="mistral", legacy=False, bos_token="<s>", eos_token="</s>"),
     "mixtral-legacy": lambda folder: llama2(folder, family="mixtral", legacy=True, eos_token="</s>"),
     "gemma3": lambda folder: llama2(folder, family="gemma3_text", tokenizer_class="GemmaTokenizer"),
+    "gemma4": gemma4,
     "phi3": phi3,
     "phi4": phi4,
     "gpt-oss": gpt_oss,

@@ -57,7 +57,7 @@ class Constraints:
         answer = answer_grammar(asked, tokenizer, self.style)
         # The answer alone too: that nothing satisfies it would otherwise show only after the thinking.
         alone = reply_grammar(answer, tokenizer, None, "answer")
-        is_spelt_out = thinking is not None and thinking.start not in tag_tokens(tokenizer)
+        is_spelt_out = thinking is not None and thinking.tags[0] not in tag_tokens(tokenizer)
         if opening == "either" and is_spelt_out and not isinstance(thinking, Channels):
             opening = "answer"  # allowing the "<" of a spelt-out tag would lead into thinking that was never meant
         grammar = reply_grammar(answer, tokenizer, thinking, opening)

@@ -12,7 +12,7 @@ from tokenmill.logs import logger
 # The keys of text/parsing/formats, which this room cannot import.
 TOOL_CALL_PARSERS = (
     *("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json"),
-    *("mistral", "pythonic", "llama4_pythonic", "openai"),
+    *("mistral", "pythonic", "llama4_pythonic", "openai", "gemma4"),
 )
 
 

@@ -14,7 +14,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.protocol.responses.store import ResponseStore
 from tokenmill.text.parsing.format import CallFormat
 from tokenmill.text.parsing.formats import FORMATS, recognise_format
-from tokenmill.text.thinking import CHANNELS, recognise_thinking
+from tokenmill.text.thinking import CHANNELS, GEMMA, recognise_thinking
 
 
 class Service:
@@ -32,6 +32,8 @@ class Service:
         templates = engine.chat_templates.values()
         self.known_thinking = engine.intake.thinking or recognise_thinking(templates)  # named, or else recognised
         self.chat_thinking = engine.intake.thinking  # chat completions part it from the answer only when asked
+        if self.known_thinking == GEMMA:  # its tags are special tokens, so unparted it would pass for the answer
+            self.chat_thinking = GEMMA
         if args.tool_call_parser == "openai" or CHANNELS in (self.known_thinking, recognise_thinking(templates)):
             self._use_channels()
         if args.enable_auto_tool_choice and not self._tool_call_parser and not any(map(recognise_format, templates)):

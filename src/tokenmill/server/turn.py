@@ -68,6 +68,7 @@ def admit_turn(service: Service, headers: Mapping[str, str], turn: Turn, request
         form = use.format_for(service, conversation.template_of(service, turn, has_tools=True), prompt.text)
         calling, constraint = use.reading(form, constraint, tokenizer, constraints.style)
         tags += [*form.triggers, *form.other_tags]
+        fields = _stopping_at(form.reply_ends, service, fields, tokenizer)
     if isinstance(thinking, Channels):
         thinking, fields = replace(thinking, is_answer_final=use is None), _for_channels(service, turn, tokenizer)
 
@@ -96,11 +97,18 @@ def admit_turn(service: Service, headers: Mapping[str, str], turn: Turn, request
 
 def _for_channels(service: Service, turn: Turn, tokenizer: Tokenizer) -> GenerationFields:
     """Some checkpoints do not list <|call|> among their end tokens, and the template has no switch for thinking."""
-    fields, listed = turn.fields, service.engine.config.eos_token_ids(tokenizer.eos_token_id)
-    if unlisted := set(map(tokenizer.pipeline.token_to_id, harmony.REPLY_ENDS)) - {None, *listed}:
-        fields = structs.replace(fields, stop_token_ids=[*(fields.stop_token_ids or ()), *unlisted])
+    fields = _stopping_at(harmony.REPLY_ENDS, service, turn.fields, tokenizer)
     if turn.reasoning_effort == "none" and fields.thinking_token_budget is None:
         fields = structs.replace(fields, thinking_token_budget=0)
+    return fields
+
+
+def _stopping_at(
+    tokens: tuple[str, ...], service: Service, fields: GenerationFields, tokenizer: Tokenizer
+) -> GenerationFields:
+    listed = service.engine.config.eos_token_ids(tokenizer.eos_token_id)
+    if unlisted := set(map(tokenizer.pipeline.token_to_id, tokens)) - {None, *listed}:
+        return structs.replace(fields, stop_token_ids=[*(fields.stop_token_ids or ()), *unlisted])
     return fields
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
-from tokenmill.text import harmony, jinja
+from tokenmill.text import gemma, harmony, jinja
 from tokenmill.text.messages import (
     IMAGE_PART,
     ImageSink,
@@ -152,6 +152,8 @@ def render_chat(
     if harmony.is_taught_by(template.source) and not has_images:
         template = _BoundTemplate(template.source, harmony.fit_variables(template.variables))
         conversation = harmony.fit_conversation(conversation)
+    if gemma.is_taught_by(template.source):
+        conversation = gemma.fit_conversation(conversation, template.render)
     if tools:
         _warn_if_tools_are_unused(template.source)
     if any("tool_calls" in message for message in conversation) and (check := _ID_CHECK.search(template.source)):

@@ -1,6 +1,7 @@
 """What each of transformers 5's tokenizer classes imposes on a vocabulary, whatever tokenizer.json says."""
 
 import base64
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,8 @@ Settings: TypeAlias = Mapping[str, Any]
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 keeps combining marks, such as Hindi's and Thai's vowels, within their words.
+_QWEN3_5_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _MARK, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN_WORDS = (
     rf"{_MARK}{_UPPER}*{_LOWER}+|{_MARK}{_UPPER}+{_LOWER}*|"
@@ -39,9 +42,9 @@ def _split_as_gpt2(pipeline: Pipeline, settings: Settings) -> None:
     pipeline.decoder = decoders.ByteLevel()
 
 
-def _split_as_qwen2(pipeline: Pipeline, settings: Settings) -> None:
+def _split_as_qwen(words: str, pipeline: Pipeline, settings: Settings) -> None:
     pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer = _words_as_bytes(_QWEN2_WORDS, add_prefix_space=bool(settings.get("add_prefix_space")))
+    pipeline.pre_tokenizer = _words_as_bytes(words, add_prefix_space=bool(settings.get("add_prefix_space")))
     pipeline.decoder = decoders.ByteLevel()
 
 
@@ -111,12 +114,14 @@ _BERT = TokenizerClass(
     _roles(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
     ("cls_token $A sep_token", "cls_token $A sep_token $B:1 sep_token:1"),
 )
+_QWEN_TOKENS = _roles(eos=_END, unk=_END, pad=_END)
 _ROBERTA_TOKENS = _roles(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 
 CLASSES = {
     "GPT2Tokenizer": _GPT2,
     "CodeGenTokenizer": _GPT2,
-    "Qwen2Tokenizer": TokenizerClass(models.BPE, _split_as_qwen2, _roles(eos=_END, unk=_END, pad=_END)),
+    "Qwen2Tokenizer": TokenizerClass(models.BPE, functools.partial(_split_as_qwen, _QWEN2_WORDS), _QWEN_TOKENS),
+    "Qwen3_5Tokenizer": TokenizerClass(models.BPE, functools.partial(_split_as_qwen, _QWEN3_5_WORDS), _QWEN_TOKENS),
     "LlamaTokenizer": TokenizerClass(models.BPE, _split_as_llama, _roles(bos="<s>", eos="</s>", unk="<unk>")),
     "GemmaTokenizer": TokenizerClass(
         models.BPE, _split_as_gemma, _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")

@@ -18,7 +18,7 @@ from tokenmill.text.tokenizer_classes import CLASSES, Settings, split_as_tekken
 from tokenmill.text.tokenizer_settings import AS_STORED, is_rare, named_tokens, read_settings, special_tokens
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "RobertaTokenizer")
+_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "RobertaTokenizer")
 _WORDPIECE_CLASSES = ("BertTokenizer", "DistilBertTokenizer")
 _TEKKEN_FAMILIES = ("mistral", "mistral3", "ministral")
 _LARGEST_BEFORE_TEKKEN = 100_000  # tokens

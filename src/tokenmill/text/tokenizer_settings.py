@@ -14,7 +14,7 @@ _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 AS_STORED = "TokenizersBackend"  # the class that takes tokenizer.json as it is
 # For a repository that declares no class.
 _CLASS_OF_FAMILY = {
-    **dict.fromkeys(("", "llama", "gpt_oss"), AS_STORED),
+    **dict.fromkeys(("", "llama", "gpt_oss", "gemma4", "gemma4_text"), AS_STORED),
     **dict.fromkeys(("gpt2", "opt", "phi"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
@@ -26,6 +26,7 @@ _CLASS_OF_FAMILY = {
 _IMPOSED_CLASS = {
     **dict.fromkeys(("mistral", "mistral3", "ministral", "mixtral", "phi3", "granite", "olmo2"), AS_STORED),
     "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
 }
 
 

@@ -54,8 +54,12 @@ class Rules:
 
     def named(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._lines)}"
-        self._lines.append(f"{name}{attributes}: {body}")
+        self.define(name + attributes, body)
         return name
+
+    def define(self, name: str, body: str) -> None:
+        """For a rule that refers to itself."""
+        self._lines.append(f"{name}: {body}")
 
     def literal(self, text: str) -> str:
         return literal(text, self._tokenizer)

@@ -17,6 +17,7 @@ class CallFormat(ABC):
     triggers: tuple[str, ...] = ()  # which begin calls anywhere in an answer
     openers: tuple[str, ...] = ()  # which may begin calls at its start, or right after others
     other_tags: tuple[str, ...] = ()  # which `read` must see too, where they are special tokens
+    reply_ends: tuple[str, ...] = ()  # tokens that end a reply with calls, whether or not the checkpoint says so
     separator: str = ""  # between two calls, in the grammar
 
     @abstractmethod

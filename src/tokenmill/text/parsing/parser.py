@@ -86,7 +86,7 @@ class ReplyParser:
         scanner.end_record()
         self.has_thought = True
         yield from scanner.blanks()
-        yield from scanner.until((tags.end,), lambda text: self._add(Thinking, text))
+        yield from scanner.until(tags.ends, lambda text: self._add(Thinking, text))
         self._blanks.clear()
         yield from scanner.take(tags.end)
         yield from scanner.run(_LINE_BREAKS)  # but no spaces, with which a constraint may have the answer begin

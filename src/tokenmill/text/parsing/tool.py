@@ -40,12 +40,15 @@ class Tool:
         """Each parameter's schema, able to stand alone. None unless those and `required` say all that there is."""
         if not self._lists_all():
             return None
-        definitions = {key: self.parameters[key] for key in _DEFINITIONS if key in self.parameters}
-        inside = tuple(f"#/{key}/" for key in definitions)
+        inside = tuple(f"#/{key}/" for key in _DEFINITIONS if key in self.parameters)
         if not all(reference.startswith(inside) for reference in _references(self.parameters)):
             return None
-        properties = self.parameters.get("properties", {})
-        return {key: each | definitions if _references(each) else each for key, each in properties.items()}
+        return {key: self.standing_alone(each) for key, each in self.parameters.get("properties", {}).items()}
+
+    def standing_alone(self, part: Any) -> Any:
+        """A part of the schema, with the definitions if it refers to any."""
+        definitions = {key: self.parameters[key] for key in _DEFINITIONS if key in self.parameters}
+        return part | definitions if isinstance(part, dict) and _references(part) else part
 
     def types_of(self, key: str) -> frozenset[str]:
         """The JSON types that a parameter may have. One that the schema does not list is taken for a string."""
@@ -98,18 +101,23 @@ class Tool:
             if keyword is None:
                 branches.append(schema)
                 continue
-            parts = [self._follow(schema[keyword])] if keyword == "$ref" else schema[keyword]
+            parts = [self.follow(schema[keyword])] if keyword == "$ref" else schema[keyword]
             rest = {name: value for name, value in schema.items() if name != keyword}
             if keyword in ("oneOf", "allOf") or rest.keys() - _ANNOTATIONS:
                 rest["intersected"] = True  # no real keyword: the branch alone no longer tells what is valid
             pending += [rest | part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else [{}]
         return [{}]
 
-    def _follow(self, reference: object) -> Any:
+    def follow(self, reference: object) -> Any:
         target: Any = self.parameters
         for step in unquote(str(reference)).split("/")[1:]:
             target = target.get(step.replace("~1", "/").replace("~0", "~"), {}) if isinstance(target, dict) else {}
         return target
+
+
+def keywords_of(schema: dict[str, Any]) -> set[str]:
+    """Those that restrict a value."""
+    return schema.keys() - _ANNOTATIONS - set(_DEFINITIONS)
 
 
 def _choices(schema: dict[str, Any]) -> list[Any] | None:

@@ -13,8 +13,8 @@ from tokenmill.text.parsing.scanner import MismatchError, Reading, Scanner, Sink
 MAX_NESTING = 128
 
 _WORD = re.compile(r"[\w.+-]*")
-_JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_QUOTES = ('"""', "'''", '"', "'")
 _PYTHON_ESCAPES = {"'": "'", "\n": "", "a": "\a", "v": "\v"}
 _HEX_DIGITS_OF_ESCAPE = {"x": 2, "u": 4, "U": 8}
@@ -79,13 +79,13 @@ class Values:
 
     def _word(self) -> Reading[str]:
         word = yield from self._scanner.run(_WORD)
-        if _JSON_WORD.fullmatch(word):
+        if JSON_WORD.fullmatch(word):
             return word
         if not self._python:
             raise MismatchError
         try:
             is_integer = word.lstrip("+-").replace("_", "").isdecimal()
-            return _PYTHON_WORDS.get(word) or json.dumps(int(word) if is_integer else float(word), allow_nan=False)
+            return PYTHON_WORDS.get(word) or json.dumps(int(word) if is_integer else float(word), allow_nan=False)
         except ValueError:
             raise MismatchError from None
 
