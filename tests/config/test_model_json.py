@@ -146,7 +146,7 @@ def test_qwen_windows(entries, windows):
         ({"num_attention_heads": 5}, "not a multiple"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 15}, "head size"),
-        ({"head_dim": 512}, "at most 256"),
+        ({"head_dim": 514}, "at most 512"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"torch_dtype": "int8"}, "dtype"),
@@ -188,9 +188,77 @@ def test_what_would_run_wrongly_is_refused_by_name(entries, message):
         read(TINY_LLAMA | entries)
 
 
+GEMMA4_26B = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+QWEN3_5 = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 6,
+    "full_attention_interval": 3,
+    "attn_output_gate": True,
+    "mlp_only_layers": [],
+    "mamba_ssm_dtype": "float32",
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    | {"mrope_section": [12, 10, 10], "mrope_interleaved": True},
+}
+
+
+@pytest.mark.parametrize("text", [GEMMA4_26B, GEMMA4_26B | {"attention_k_eq_v": False}, QWEN3_5])
+def test_published_spellings_read_as_transformers_saves_them_again(text):
+    values = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text}
+    assert read(values) == read(json.loads(transformers_config(values).to_json_string()))
+
+
+def test_what_images_and_states_need_is_read():
+    gemma, qwen = read(GEMMA4_26B | {"num_kv_shared_layers": 3}), read(QWEN3_5)
+    assert (gemma.heads_of(4), gemma.heads_of(5), gemma.looks_ahead) == ((8, 256), (2, 512), True)
+    assert gemma.cache_owners[8:] == (8, 8, 8, 5)
+    assert (qwen.recurrent.layers, qwen.recurrent.state_dtype) == ((0, 1, 3, 4), "float32")
+    assert (qwen.rotary.size, qwen.rotary.mrope_section, qwen.rotary.mrope_interleaved) == (64, (12, 10, 10), True)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (GEMMA4_26B | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4_26B | {"global_head_dim": 1024}, "at most 512"),
+        (GEMMA4_26B | {"num_kv_shared_layers": 7}, "no keys to read"),
+        (GEMMA4_26B | {"per_layer_config": {"05": {"head_dim": 512}}}, "the same heads"),
+        (GEMMA4_26B | {"per_layer_config": {"05": {"sliding_window": 3}}}, "may set only"),
+        (GEMMA4_26B | {"top_k_experts": None}, "top_k_experts"),
+        (GEMMA4_26B | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 9}, "less than vocab_size"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate"),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        (QWEN3_5 | {"linear_key_head_dim": 256}, "linear_key_head_dim"),
+        (QWEN3_5 | {"full_attention_interval": 7}, "no full_attention"),
+        (QWEN3_5 | {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved"),
+        (QWEN3_5 | {"rope_parameters": {"rope_type": "proportional"}}, "rope_type"),
+        ({"model_type": "qwen3_5", "text_config": {"per_layer_config": {"3": {"head_dim": 64}}}}, "per_layer_config"),
+        ({"model_type": "idefics3", "text_config": {"model_type": "mistral"}}, "mistral"),
+        ({"model_type": "smolvlm"}, "text_config is missing"),
+    ],
+)
+def test_what_the_newer_families_cannot_run_is_refused_by_name(values, message):
+    with refused(message, ModelError):
+        read(values)
+
+
 KEYS = [*TINY_LLAMA, *YARN, *LLAMA3, "rope_scaling", "rope_parameters", "rope_theta", "layer_types", "head_dim"]
 KEYS += ["partial_rotary_factor", "use_sliding_window", "sliding_window", "dtype", "mscale", "quantization_config"]
 KEYS += ["text_config", "full_attention", "sliding_attention", "num_experts", "mlp_only_layers", "short_factor"]
+KEYS += ["per_layer_config", "mrope_section", "num_kv_shared_layers", "enable_moe_block", "global_head_dim"]
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["yarn", "llama3", "dynamic", "su", "\n"])
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoints import FAMILIES, MIXTURES, tiny_checkpoint, tiny_model
+from tests.checkpoints import FAMILIES, GEMMA4_EXPERTS, MIXTURES, tiny_checkpoint, tiny_model
 from tests.config.folders import refused
 from tests.core.oracle import (
     IS_VERSION_4,
@@ -61,6 +61,18 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
         {"layer_types": None, "sliding_window_pattern": 3, "num_hidden_layers": 3, "final_logit_softcapping": 3.0}
         | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 500.0, "rope_local_base_freq": 50.0}
         | {"attention_bias": True, "tie_word_embeddings": False},
+    ),
+    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-wide-heads": (
+        "gemma4_text",
+        {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+        | {"attention_k_eq_v": True, "attention_bias": True, "tie_word_embeddings": False},
+    ),
+    "qwen3_5-wide-heads": (
+        "qwen3_5_text",
+        {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 3}
+        | {"linear_num_value_heads": 2, "num_attention_heads": 2, "attention_bias": True, "tie_word_embeddings": True}
+        | rope("yarn", **TRAINED),
     ),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}),
     "opt-bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False, "tie_word_embeddings": False}),
@@ -165,12 +177,18 @@ def test_16_bits_err_little_more_than_transformers(make_llm, device, tmp_path, f
     )
 
 
+def test_16_bits_with_experts_beside_the_mlp(make_llm, device, tmp_path):
+    folder = tiny_checkpoint("gemma4_text", tmp_path, **GEMMA4_EXPERTS)
+    llm = make_llm(folder, dtype="bfloat16", max_num_batched_tokens=37)
+    check_16_bits(llm, folder, "bfloat16", device, random_prompts([5, 60, 100, 30, 45]))
+
+
 def test_16_bits_on_real_weights(smollm2):
     llm = LLM(smollm2, device="cpu")
     check_16_bits(llm, smollm2, "bfloat16", "cpu", ["The mill stood at the bend of the river, and every morning"])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma3_text", "gemma4_text", "qwen3_5_text"])
 def test_replayed_steps_draw_what_transformers_would(make_llm, tmp_path, family):
     """Logprobs take the head out of its recording, so this asks for none. The batch passes through many sizes."""
     folder = tiny_checkpoint(family, tmp_path)

@@ -95,6 +95,8 @@ def test_each_family_takes_dora_on_every_layer(make_llm, family, tmp_path):
     base = tiny_checkpoint(family, tmp_path / "base", **shape)
     vocabulary = ["wte" if family == "gpt2" else "embed_tokens", "lm_head"]
     layers = ["q_proj", "k_proj", "v_proj", "o_proj"] if family in MIXTURES else "all-linear"
+    if family == "qwen3_5_moe_text":
+        layers = r".*(_attn\..*proj.*|shared_expert\..*_proj|shared_expert_gate)"
     choices = [
         Tuned(base, tmp_path / "layers", use_dora=True, target_modules=layers),
         Tuned(base, tmp_path / "vocabulary", use_dora=True, target_modules=vocabulary),

@@ -99,7 +99,8 @@ def test_calibrated_scales_act_on_an_fp8_cache_and_no_other(make_llm, tiny_llama
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_layer_of_each_family_gets_its_own_scales(make_llm, tmp_path, family):
     folder = with_scales(family, tmp_path, lambda layer: {"k_scale": [0.5 + layer], "v_scale": [0.25 + layer]})
-    assert scales_of(make_llm(folder, kv_cache_dtype="fp8")) == [(0.5, 0.25), (1.5, 1.25)]
+    layers = {"gemma4_text": [0, 1, 0, 1], "qwen3_5_text": [0], "qwen3_5_moe_text": [0]}.get(family, [0, 1])
+    assert scales_of(make_llm(folder, kv_cache_dtype="fp8")) == [(0.5 + each, 0.25 + each) for each in layers]
 
 
 @pytest.mark.parametrize(

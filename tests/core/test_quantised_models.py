@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.checkpoints import FAMILIES, tiny_checkpoint, tiny_model, write_checkpoint
+from tests.checkpoints import FAMILIES, GEMMA4_EXPERTS, tiny_checkpoint, tiny_model, write_checkpoint
 from tests.config.folders import refused
 from tests.core.oracle import (
     all_tokens,
@@ -24,9 +25,11 @@ from tests.kernels.cards import OLDER_CARDS
 from tests.weights.quantised_checkpoints import FIXTURES, NAMES, matrices_of
 from tokenmill import LLM, AsyncEngineArgs, SamplingParams
 from tokenmill.config.engine import resolve
+from tokenmill.config.model_json import config_entries, model_config
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.quantisation_scheme import on_load_scheme
 from tokenmill.core import sizing
+from tokenmill.core.footprint import weight_bytes
 from tokenmill.errors import CapacityError
 from tokenmill.v1.engine.async_llm import AsyncLLM
 from tokenmill.weights.quantised.on_load import quantise
@@ -34,6 +37,8 @@ from tokenmill.weights.quantised.stacking import dense, warn_of_dequantising
 
 BENCHMARK_MODELS = Path(__file__).parents[2] / "benchmarks/models"
 SMALL = {"num_gpu_blocks_override": 32, "max_model_len": 128}
+ENDINGS = ("proj", "in_proj_qkv", "in_proj_z")  # of the modules that published checkpoints quantise
+IN_FLOATS = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 
 
 def round_to_fp8(_, arguments):
@@ -81,14 +86,18 @@ def test_awq_in_float16_on_the_kernels_of_older_cards(pose_as, log_lines, card, 
     check_accuracy(llm, "cuda", plain_parts_of(FIXTURES / "awq"), matrices_of(FIXTURES / "awq"))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "phi3", "gemma3", "qwen3_moe"])
-def test_fp8_in_blocks_of_128(make_llm, device, tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "gemma3", "qwen3_moe", "qwen3_5_moe_text"])
+def test_fp8_in_blocks_of_128(make_llm, device, tmp_path, log_lines, family):
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "moe_intermediate_size": 256}
     plain = tiny_checkpoint(family, tmp_path / "plain", **sizes)
-    folder, twin = fp8_in_blocks(plain, load_file(plain / "model.safetensors"), tmp_path)
+    folder, twin = fp8_in_blocks(
+        plain, load_file(plain / "model.safetensors"), tmp_path, tuple(f"{each}.weight" for each in ENDINGS)
+    )
     exact = load_oracle(twin)
-    layers = {name: layer for name, layer in exact.named_modules() if name.endswith("proj") and "vision" not in name}
+    layers = {name: layer for name, layer in exact.named_modules() if name.endswith(ENDINGS) and "vision" not in name}
+    warn_of_dequantising.cache_clear()
     check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, exact, {}, with_fp8_inputs=layers)
+    assert not any("dequantised" in line for line in log_lines)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +115,7 @@ def test_quantised_on_load(make_llm, device, tmp_path, family, target):
     exact, matrices = load_oracle(tiny_checkpoint(family, tmp_path)), {}
     for module, layer in exact.named_modules():
         scheme = on_load_scheme(target, is_head=module == "lm_head")
-        if scheme and isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+        if scheme and isinstance(layer, torch.nn.Linear | transformers.Conv1D) and not module.endswith(IN_FLOATS):
             weight = layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data
             matrices[module] = quantise(weight, scheme, torch.device(device))
         elif module.endswith(".experts"):
@@ -174,6 +183,26 @@ def test_dummy_weights_give_finite_logprobs(make_llm, name):
     llm = make_llm(BENCHMARK_MODELS / name, dtype="float16", load_format="dummy", hf_overrides=overrides, **SMALL)
     (output,) = llm.generate(random_prompts([20]), SamplingParams(max_tokens=4, logprobs=0), use_tqdm=False)
     assert -40 < output.outputs[0].cumulative_logprob < 0
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_dummy_weights_of_the_newer_families(make_llm, name):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6, "vocab_size": 512, "eos_token_id": 2}
+    overrides = {"text_config": shape} if name == "qwen3.5" else shape | {"vocab_size_per_layer_input": 512}
+    llm = make_llm(BENCHMARK_MODELS / name, dtype="bfloat16", load_format="dummy", hf_overrides=overrides, **SMALL)
+    (output,) = llm.generate(random_prompts([20]), SamplingParams(max_tokens=4, logprobs=0), use_tqdm=False)
+    assert -40 < output.outputs[0].cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("qwen3_5_moe_text", {}), ("gemma4_text", {}), ("gemma4_text", GEMMA4_EXPERTS)]
+)
+def test_the_estimate_of_weights_counts_every_matrix(family, overrides):
+    model = tiny_model(family, **overrides)
+    small = ("mlp.gate.weight", "expert_gate.weight", "router.proj.weight", "conv1d.weight")
+    matrices = [each for name, each in model.named_parameters() if each.ndim > 1 and not name.endswith(small)]
+    config = model_config(config_entries(json.loads(model.config.to_json_string()), None, "tiny"))
+    assert weight_bytes(config, torch.float32) == sum(each.nbytes for each in matrices)
 
 
 def test_weights_are_sized_as_they_are_packed(monkeypatch):

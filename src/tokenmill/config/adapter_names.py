@@ -1,6 +1,7 @@
 """What the name of a tensor that PEFT saved says about it."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Role = Literal[
@@ -26,6 +27,7 @@ _VISION = re.compile(
     r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|audio_tower|embed_(vision|audio))(\.|$)"
 )
 _MIXTURE = re.compile(r"\.((mlp|block_sparse_moe)\.(experts|gate|router)|\d+\.(experts|router))(\.|$)")
+_OF_KEYS = re.compile(r"layers\.(\d+)\.self_attn\.(attn\.)?[kv]_")  # projections, norms and scales
 _ADAPTER = r"(\.(?P<adapter>(?!weight$|bias$)[^.]+))?"  # save_pretrained() removes the adapter's name; state_dict() not
 _ENDINGS: dict[Role, str] = {
     "down": rf"lora_A{_ADAPTER}\.weight",
@@ -90,6 +92,12 @@ def is_for_images(name: str) -> bool:
 def is_in_mixture(name: str) -> bool:
     """Whether it belongs to an expert or to a router."""
     return _MIXTURE.search(name) is not None
+
+
+def is_idle(name: str, cache_owners: Sequence[int]) -> bool:
+    """Whether it is for the keys or values of a layer that reads another's. Gemma 4's checkpoints have such tensors."""
+    found = _OF_KEYS.search(name) if cache_owners else None
+    return found is not None and (layer := int(found[1])) < len(cache_owners) and cache_owners[layer] != layer
 
 
 def is_token_table(module: str) -> bool:

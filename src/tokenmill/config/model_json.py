@@ -66,8 +66,11 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 
 def _one_spelling(values: dict[str, Any]) -> dict[str, Any]:
     values = flatten_rotary(values)
-    if isinstance(text := values.get("text_config"), dict) and "eos_token_id" in text:
-        values["eos_token_id"] = values.get("eos_token_id") or text["eos_token_id"]
+    if isinstance(text := values.get("text_config"), dict):
+        if "eos_token_id" in text:
+            values["eos_token_id"] = values.get("eos_token_id") or text["eos_token_id"]
+        if text.get("pad_token_id") is not None:  # a classifier goes by the text model's
+            values["pad_token_id"] = text["pad_token_id"]
     if "torch_dtype" in values:
         older = values.pop("torch_dtype")
         values["dtype"] = values.get("dtype") or older

@@ -1,5 +1,7 @@
 """Estimates of the memory that a model's weights and its largest step take."""
 
+from typing import NamedTuple
+
 import torch
 
 from tokenmill.config.model import ModelConfig
@@ -13,8 +15,9 @@ LIBRARY_BYTES = 2**28  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
 
 def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
     """A lower estimate: it leaves out zero points and routers, and takes a mix of schemes for its smallest."""
-    embedding = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size * dtype.itemsize
-    return embedding + _product_bytes(model, dtype, share_of_experts=1)
+    rows, size = model.layer_inputs or (0, 0)
+    tables = (0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size) + rows * size * model.num_layers
+    return tables * dtype.itemsize + _product_bytes(model, dtype, share_of_experts=1)
 
 
 def read_bytes(model: ModelConfig, dtype: torch.dtype, num_tokens: int = 1) -> int:
@@ -32,22 +35,43 @@ def _product_bytes(model: ModelConfig, dtype: torch.dtype, *, share_of_experts: 
             return weights * dtype.itemsize
         return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
 
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    dense_rows = model.num_layers * attention + _num_mlps(model) * (_mlp_rows(model) + model.intermediate_size)
-    layers = matrix_bytes(dense_rows, _dense_scheme(model))
+    dense_rows = sum(each.projected + each.attended + each.raised + each.inner for each in _layer_widths(model))
+    layers = matrix_bytes(dense_rows + 3 * _inputs_width(model), _dense_scheme(model))
     if experts := model.experts:
         count = len(experts.layers) * experts.count * share_of_experts
         layers += matrix_bytes(count * 3 * experts.intermediate_size, layer_scheme(model))
     return layers + matrix_bytes(model.vocab_size, _head_scheme(model))
 
 
-def _num_mlps(model: ModelConfig) -> int:
-    return model.num_layers - (len(model.experts.layers) if model.experts else 0)
+class _Widths(NamedTuple):
+    """Of a token within one layer. Each is also the side of a matrix whose other side is the hidden size."""
+
+    projected: int  # on its way into attention, or into the recurrence
+    attended: int  # on its way out
+    raised: int  # out of the first matrix of the MLP, or of the shared expert
+    inner: int  # into the second
 
 
-def _mlp_rows(model: ModelConfig) -> int:
-    """Of the MLP's first matrix."""
-    return (2 if model.gated_mlp else 1) * model.intermediate_size if _num_mlps(model) else 0
+def _layer_widths(model: ModelConfig) -> list[_Widths]:
+    return [_widths(model.of_layer(layer), layer) for layer in range(model.num_layers)]
+
+
+def _widths(model: ModelConfig, layer: int) -> _Widths:
+    experts, recurrent, inner = model.experts, model.recurrent, model.intermediate_size
+    if experts and layer in experts.layers and not experts.beside_mlp:
+        inner = experts.shared_size
+    if recurrent and layer in recurrent.layers:
+        attended = recurrent.num_value_heads * recurrent.value_size
+        projected = 2 * (recurrent.num_key_heads * recurrent.key_size + attended + recurrent.num_value_heads)
+    else:
+        attended, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
+        projected = (1 + model.gated_attention) * attended + (len(model.projections_of(layer)) - 1) * keys
+    return _Widths(projected, attended, (1 + model.gated_mlp) * inner, inner)
+
+
+def _inputs_width(model: ModelConfig) -> int:
+    """Of a token's inputs for all layers."""
+    return model.num_layers * model.layer_inputs[1] if model.layer_inputs else 0
 
 
 def _dense_scheme(model: ModelConfig) -> Scheme | None:
@@ -71,9 +95,11 @@ def _head_scheme(model: ModelConfig) -> Scheme | None:
 
 def step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards: int = 1) -> int:
     """An upper estimate of what the largest step needs beside the weights and the cache."""
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    copies = 2 if model.recurrent else 1  # a scan keeps its convolved inputs and its chunks' products too
+    attention = copies * max(each.projected + each.attended for each in _layer_widths(model))
     streams = 3 + 2 * (limits.num_stages > 1) + 3 * num_shards * (num_shards > 1)  # with the seams and gathered terms
     each_token = streams * model.hidden_size + attention // num_shards + _mlp_activations(model, num_shards)
+    each_token += _inputs_width(model) * (2 + num_shards * (num_shards > 1))
     rows = min(limits.max_draws, limits.max_num_batched_tokens)
     # Logits: the recorded head's, the unrecorded one's and their edited copy; then those being scored, thrice over.
     # Shards also hold them as they were gathered.
@@ -90,15 +116,15 @@ def step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards:
 
 def _mlp_activations(model: ModelConfig, num_shards: int) -> int:
     """The numbers that a token has within an MLP, or within its experts and their router."""
-    dense, experts = 3 * model.intermediate_size // num_shards if _num_mlps(model) else 0, model.experts
+    dense, experts = 3 * max(each.inner for each in _layer_widths(model)) // num_shards, model.experts
     if experts is None:
         return dense
     chosen = experts.num_chosen * (experts.intermediate_size // num_shards + model.hidden_size)
-    return max(dense, chosen + 2 * experts.count)
+    routed = chosen + 2 * experts.count
+    return dense + routed if experts.shared_size or experts.beside_mlp else max(dense, routed)
 
 
 def _largest_quantised_matrix(model: ModelConfig) -> int:
     """In weights. A long step unpacks one matrix at a time for cuBLAS."""
-    qkv_rows = (model.num_heads + 2 * model.num_kv_heads) * model.head_size
-    layer_rows = max(qkv_rows, _mlp_rows(model)) if _dense_scheme(model) else 0
+    layer_rows = max(_inputs_width(model), *map(max, _layer_widths(model))) if _dense_scheme(model) else 0
     return model.hidden_size * max(layer_rows, model.vocab_size if _head_scheme(model) else 0)

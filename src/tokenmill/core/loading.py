@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
 
 def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers) -> Loaded:
     args = config.args
-    adapter = read_adapter(config.adapter) if config.adapter else None
+    adapter = read_adapter(config.adapter).without_idle(config.model.cache_owners) if config.adapter else None
     bank = AdapterBank(kernels, args.max_loras, args.max_lora_rank, lambda module: True) if args.enable_lora else None
     with open_checkpoint(config, kernels.device) as stored:
         base = unwrapped(stored, config.files.source, has_adapter=adapter is not None)

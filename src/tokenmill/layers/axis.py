@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from tokenmill.errors import ValidationError
 from tokenmill.parallel import Group
 
 # Cuts fall between the largest of these units that leave the shards nearly equal. Whole groups of quantised weights,
@@ -26,12 +25,6 @@ class Axis:
     @classmethod
     def of_heads(cls, num_heads: int, head_size: int, shards: Group) -> "Axis":
         """With fewer heads than shards, neighbours hold copies."""
-        if num_heads % shards.size and shards.size % num_heads:
-            raise ValidationError(
-                f"tensor_parallel_size={shards.size} does not divide the {num_heads} heads of some of the model's "
-                "layers; choose a size that does.",
-                parameter="tensor_parallel_size",
-            )
         first, width = num_heads * shards.index // shards.size, max(num_heads // shards.size, 1) * head_size
         held = range(first * head_size, first * head_size + width)
         return cls(num_heads * head_size, (held,), (width,) * shards.size)

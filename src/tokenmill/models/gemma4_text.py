@@ -3,9 +3,9 @@
 Some sizes also have layers that share a cache, inputs for each layer, or experts beside the MLP.
 """
 
-import re
 from dataclasses import replace
 
+from tokenmill.config.adapter_names import is_idle
 from tokenmill.config.model import ModelConfig
 from tokenmill.errors import ValidationError
 from tokenmill.kernels.operands import AttentionSpec, Norm
@@ -18,15 +18,13 @@ from tokenmill.models.loader import Weights
 
 
 def is_unused(config: ModelConfig, name: str) -> bool:
-    """Checkpoints have projections for keys and values even in the layers that read another's."""
-    found = re.search(r"layers\.(\d+)\.self_attn\.(attn\.)?[kv]_", name)
-    return bool(found and int(found[1]) < config.num_layers and config.projections_of(int(found[1])) == "q")
+    return is_idle(name, config.cache_owners)
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
-    if weights.peers.stages.size > 1 and (config.layer_inputs or config.cache_owners):
+    if weights.peers.stages.size > 1 and config.layer_inputs:
         raise ValidationError(
-            "A Gemma 4 with per-layer inputs or shared keys cannot run in a pipeline; use tensor_parallel_size.",
+            "A Gemma 4 with per-layer inputs cannot run in a pipeline; use tensor_parallel_size.",
             parameter="pipeline_parallel_size",
         )
     model, kernels, hidden = weights.below_optional("model"), weights.kernels, config.hidden_size

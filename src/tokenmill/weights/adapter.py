@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.adapter import AdapterFiles, Base
-from tokenmill.config.adapter_names import PeftName, Role, bare, is_for_images, is_in_mixture, parse_name
+from tokenmill.config.adapter_names import PeftName, Role, bare, is_for_images, is_idle, is_in_mixture, parse_name
 from tokenmill.config.adapter_settings import AdapterSettings, read_settings
 from tokenmill.errors import ModelError
 from tokenmill.logs import logger
@@ -75,6 +75,12 @@ class Adapter:
     @property
     def max_rank(self) -> int:
         return max((change.rank for change in self.changes.values()), default=0)
+
+    def without_idle(self, cache_owners: Sequence[int]) -> "Adapter":
+        """Without its changes to the projections that layers which share a cache never run."""
+        return replace(
+            self, changes={name: each for name, each in self.changes.items() if not is_idle(name, cache_owners)}
+        )
 
     def unmatched(self, tensor_name: str) -> ModelError:
         if is_in_mixture(tensor_name):

@@ -11,11 +11,17 @@ from tokenmill.config import PoolerConfig
 PROMPTS = prompts(1, 128, 17, 2, 64, 33)
 RAW = PoolingParams(use_activation=False)
 WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+CLASSIFYING = [family for family in FAMILIES if family not in ("gemma4_text", "qwen3_5_moe_text")]  # in transformers
 
 
 @pytest.mark.parametrize(
     ("family", "kind", "overrides"),
-    [("qwen2", "", WINDOWS), ("llama", "ForCausalLM", {}), ("opt", "", {"word_embed_proj_dim": 64})],
+    [
+        ("qwen2", "", WINDOWS),
+        ("llama", "ForCausalLM", {}),
+        ("opt", "", {"word_embed_proj_dim": 64}),
+        ("gemma4_text", "", {}),
+    ],
 )
 def test_last_tokens_match_in_chunks_and_from_the_cache(make_llm, tmp_path, family, kind, overrides):
     model = saved(tmp_path, family, kind, **overrides)
@@ -57,7 +63,7 @@ def test_qwen3_embedding_is_known_by_its_modules(make_llm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [*((family, "Sequence") for family in FAMILIES), ("phi", "Token"), ("gpt2", "Token")]
+    ("family", "kind"), [*((family, "Sequence") for family in CLASSIFYING), ("phi", "Token"), ("gpt2", "Token")]
 )
 def test_classes_match(make_llm, tmp_path, family, kind):
     model = saved(tmp_path, family, f"For{kind}Classification", num_labels=3)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.adapters import write_adapter
-from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_model, write_checkpoint
+from tests.checkpoints import GEMMA4_EXPERTS, VOCAB_SIZE, tiny_checkpoint, tiny_model, write_checkpoint
 from tests.core.oracle import errors_against, load_oracle, random_prompts
 from tests.core.quantised_twins import mixture_from_fixture, mxfp4
 from tests.core.ranks import sabotage
@@ -59,6 +59,9 @@ def assert_same(outputs, expected, tolerance=1e-3):
         ("gemma3", {}, 2, 1),
         ("qwen3_moe", {"mlp_only_layers": [0]}, 2, 2),
         ("gpt_oss", {}, 2, 2),
+        ("qwen3_5_moe_text", {}, 2, 2),
+        ("gemma4_text", {}, 2, 1),
+        ("gemma4_text", GEMMA4_EXPERTS, 2, 2),  # the one key head of its full layer is on both shards
     ],
 )
 def test_float32_matches_one_rank_and_transformers(make_llm, make_ranks, tmp_path, family, overrides, shards, stages):
@@ -120,7 +123,7 @@ def test_adapters_match_peft_though_they_are_evicted(make_ranks, tiny_llama, tmp
     assert_match(choices[:2], generate(llm, choices[:2]))
 
 
-@pytest.mark.parametrize(("family", "shards"), [("gpt2", 3), ("phi3", 2)])
+@pytest.mark.parametrize(("family", "shards"), [("gpt2", 3), ("phi3", 2), ("qwen3_5_text", 2)])
 def test_an_adapter_for_stacked_projections(make_ranks, tmp_path, family, shards):
     base = tiny_checkpoint(family, tmp_path / "base")
     choices = [Tuned(base, tmp_path / "adapter", use_dora=True)]
@@ -168,6 +171,11 @@ def test_a_result_does_not_depend_on_the_batch(make_ranks, tmp_path):
     together = run(llm)
     llm.reset_prefix_cache()
     assert_same(llm.generate(random_prompts([45]), REQUESTS[0], use_tqdm=False), together[:1], tolerance=0)
+
+
+def test_inputs_for_each_layer_are_refused_in_a_pipeline(make_ranks, tmp_path):
+    with pytest.raises(ValueError, match="per-layer inputs cannot run in a pipeline"):
+        make_ranks(tiny_checkpoint("gemma4_text", tmp_path, num_kv_shared_layers=0), 1, 2)
 
 
 def test_a_tensor_that_no_stage_has_a_place_for_is_refused(make_ranks, tmp_path):

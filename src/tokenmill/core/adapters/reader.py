@@ -41,7 +41,7 @@ class AdapterReader:
 
     def read(self, files: AdapterFiles) -> tuple[Accepted, dict[str, Factors]]:
         with torch.inference_mode(), _CPU:
-            adapter = read_adapter(files)
+            adapter = self._read(files)
             self._refuse_added_tokens(adapter)
             adapter = matched(adapter, self._bank.shapes())
             self._check_changes(adapter)
@@ -57,12 +57,15 @@ class AdapterReader:
         """None if the files no longer hold that adapter."""
         with torch.inference_mode(), _CPU:
             try:
-                adapter = read_adapter(accepted.files)
+                adapter = self._read(accepted.files)
             except (ModelError, OSError):
                 return None
             if adapter.digest != accepted.digest:
                 return None
             return staged(matched(adapter, self._bank.shapes()), accepted.gains, self._bank)
+
+    def _read(self, files: AdapterFiles) -> Adapter:
+        return read_adapter(files).without_idle(self._config.model.cache_owners)
 
     def _refuse_added_tokens(self, adapter: Adapter) -> None:
         vocab_size = self._config.model.vocab_size
