@@ -95,7 +95,7 @@ def _head_scheme(model: ModelConfig) -> Scheme | None:
 
 def step_bytes(model: ModelConfig, limits: Limits, kernels: Kernels, num_shards: int = 1) -> int:
     """An upper estimate of what the largest step needs beside the weights and the cache."""
-    copies = 2 if model.recurrent else 1  # a scan keeps its convolved inputs and its chunks' products too
+    copies = 2 if model.recurrent else 1  # a scan keeps its convolved inputs too
     attention = copies * max(each.projected + each.attended for each in _layer_widths(model))
     streams = 3 + 2 * (limits.num_stages > 1) + 3 * num_shards * (num_shards > 1)  # with the seams and gathered terms
     each_token = streams * model.hidden_size + attention // num_shards + _mlp_activations(model, num_shards)
