@@ -17,6 +17,7 @@ class Model:
     title: str
     max_model_len: int  # one for all its rows, since vLLM compiles again for each
     weight_bytes: float = 2
+    options: dict = field(default_factory=dict)  # for both engines
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +160,9 @@ QWEN = Model("qwen3-0.6b", "Qwen3-0.6B", 40960)
 LLAMA_INT4 = Model("llama3-8b-int4", "Llama-3-8B, 4-bit", 8192, weight_bytes=1 / 2 + 2 / 128)
 LLAMA_FP8 = Model("llama3-8b-fp8", "Llama-3-8B, FP8", 8192, weight_bytes=1)
 QWEN_EXPERTS = Model("qwen3-30b-a3b", "Qwen3-30B-A3B", 4096)
+QWEN_HYBRID = Model("qwen3.5", "Qwen3.5, 9B", 4096, options={"language_model_only": True})
+# transformers drops that entry as it reads the config, and vLLM would then build narrower heads.
+GEMMA = Model("gemma4", "Gemma 4, 5B", 4096, options={"hf_overrides": {"global_head_dim": 512}})
 
 DEFAULT = Variant("default", "")
 TOP_P = Variant("top-p", "temperature 0.8, `top_p` 0.95", sampling={"temperature": 0.8, "top_p": 0.95})
@@ -212,8 +216,8 @@ ROWS = [
     *(Row("cold-start", model, COLD_START) for model in (LLAMA, QWEN)),
     *(Row("decode", model, DECODE) for model in (LLAMA, LLAMA_INT4)),
     *(Row("throughput", model, MANY) for model in (LLAMA, QWEN)),
-    Row("decode", QWEN_EXPERTS, DECODE),
-    Row("throughput", QWEN_EXPERTS, MANY),
+    *(Row("decode", model, DECODE) for model in (QWEN_EXPERTS, QWEN_HYBRID, GEMMA)),
+    *(Row("throughput", model, MANY) for model in (QWEN_EXPERTS, QWEN_HYBRID)),
     *(Row("at-once", LLAMA, workload) for workload in AT_ONCE),
     Row("long-prompt", LLAMA, LONG_PROMPT),
     Row("shared-prefix", LLAMA, SHARED_PREFIX),

@@ -95,7 +95,7 @@ def is_built_in(config: Entries) -> bool:
 
 def model_config(config: Entries, *, pools: bool = False, plugin: str | None = None) -> ModelConfig:
     read = _family(config, pools).read if plugin is None else partial(read_with_plugin, plugin)
-    config.require_neutral("is_causal", True)
+    config.require_neutral("is_causal", not encoders.is_encoder(config))
     config.require_neutral("is_encoder_decoder", False)
     config.require_neutral("pruned_heads", {})
 

@@ -101,8 +101,7 @@ def _embedder(model: ModelConfig, config: Entries, files: ModelFiles) -> Pooler:
         encoder=encoder,
         allowed_dimensions=sizes or (None if is_matryoshka else ()),
     )
-    has_modules = sentence_transformers.has_pooling_module(files)
-    return sentence_transformers.with_embedding_modules(bare, files) if has_modules else bare
+    return sentence_transformers.with_embedding_modules(bare, files)
 
 
 def _classifier(model: ModelConfig, config: Entries, files: ModelFiles) -> Pooler:

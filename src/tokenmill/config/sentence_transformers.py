@@ -37,6 +37,8 @@ def has_pooling_module(files: ModelFiles) -> bool:
 def with_embedding_modules(pooler: Pooler, files: ModelFiles) -> Pooler:
     """`pooler` is the bare model's, whose width is that of its hidden states."""
     modules = _modules(files)
+    if [module.kind for module in modules] in ([], ["Transformer"]):
+        return pooler
     if [module.kind for module in modules[:2]] != ["Transformer", "Pooling"] or modules[0].folder.parts:
         raise _unsupported(files, modules)
     pooling = _entries(files, modules[1].folder / "config.json", required=True)
@@ -68,13 +70,24 @@ def with_embedding_modules(pooler: Pooler, files: ModelFiles) -> Pooler:
 
 def with_cross_encoder_settings(pooler: Pooler, files: ModelFiles, config: Entries) -> Pooler:
     modules, settings = _modules(files), _entries(files, _SETTINGS)
+    if has_pooling_module(files):
+        raise ModelError(f"{files.source!r} gives embeddings, and has no classes; remove convert and task.")
     if [module.kind for module in modules] not in ([], ["Transformer"]):
         raise _unsupported(files, modules)
     # Where versions 6, 4 and 2 write it.
     within = Entries(config.get("sentence_transformers", kinds.MAPPING, {}), config.origin, config.remedy)
     places = (settings, "activation_fn"), (within, "activation_fn"), (config, "sbert_ce_default_activation_function")
     activation = next(filter(None, (_function(*place) for place in places)), pooler.activation)
-    return replace(_with_text_settings(pooler, files) if modules else pooler, activation=activation)
+    if modules:
+        pooler = _with_text_settings(pooler, files)
+    elif pooler.encoder and pooler.width == 1:  # the older cross-encoders have none of those files
+        pooler = replace(pooler, max_length=_tokenizers_length(files))
+    return replace(pooler, activation=activation)
+
+
+def _tokenizers_length(files: ModelFiles) -> int | None:
+    length = _entries(files, "tokenizer_config.json").get("model_max_length", kinds.POSITIVE_NUMBER)
+    return int(length) if length and length < 2**31 else None  # a tokenizer with no limit writes 1e30
 
 
 def _with_text_settings(pooler: Pooler, files: ModelFiles) -> Pooler:
@@ -90,16 +103,13 @@ def _with_text_settings(pooler: Pooler, files: ModelFiles) -> Pooler:
     for key in ("processing_kwargs", "processor_kwargs", "tokenizer_args", "config_kwargs", "config_args"):
         transformer.require_neutral(key, {})
 
-    # A tokenizer with no limit writes 1e30.
-    of_tokenizer = _entries(files, "tokenizer_config.json").get("model_max_length", kinds.POSITIVE_NUMBER)
-    max_length = transformer.get("max_seq_length", kinds.POSITIVE, of_tokenizer)
     prompts = {name: text or "" for name, text in settings.get("prompts", kinds.MAPPING, {}).items()}
     default = settings.get("default_prompt_name", kinds.TEXT)
     if not all(isinstance(text, str) for text in prompts.values()) or default not in (None, *prompts):
         raise settings.error("prompts must be strings by name, and default_prompt_name one of those names")
     return replace(
         pooler,
-        max_length=int(max_length) if max_length and max_length < 2**31 else None,
+        max_length=transformer.get("max_seq_length", kinds.POSITIVE, _tokenizers_length(files)),
         lower_case=transformer.switch("do_lower_case", False),
         prompts=prompts,
         default_prompt=prompts.get(default, ""),
@@ -157,10 +167,11 @@ def _module(entry: dict[str, Any]) -> _Module:
 
 
 def _unsupported(files: ModelFiles, modules: list[_Module]) -> ModelError:
-    return ModelError(
-        f"The {_MODULES} of {files.source!r} lists {', '.join(module.kind for module in modules)}, which is not "
-        "supported; use a model with a Transformer at its root, then Pooling, then only Dense and Normalize."
-    )
+    names = [module.kind for module in modules]
+    remedy = "use a model with a Transformer at its root, then Pooling, then only Dense and Normalize"
+    if "LogitScore" in names:
+        remedy = "name its tokens with classifier_from_token in hf_overrides, as for Qwen3-Reranker"
+    return ModelError(f"The {_MODULES} of {files.source!r} lists {', '.join(names)}, which is not supported; {remedy}.")
 
 
 def _has(files: ModelFiles, name: str) -> bool:

@@ -11,7 +11,18 @@ from torch import Tensor
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.quantisation_scheme import Scheme, on_load_scheme
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import Adapters, AttentionSpec, Batch, CacheKind, Draws, Experts, Factors, Norm
+from tokenmill.kernels.operands import (
+    Adapters,
+    AttentionSpec,
+    Batch,
+    CacheKind,
+    DeltaSpec,
+    Draws,
+    Experts,
+    Factors,
+    Norm,
+    StateSlots,
+)
 from tokenmill.kernels.quantised import BITS, Code, Quantised
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.kernels.routing import RoutingLayout
@@ -73,16 +84,28 @@ def _results(kernels: Kernels, model: ModelConfig, kind: CacheKind) -> Iterator[
             )
             yield "experts", kernels.mix_experts(x, experts, tokens_at(range(len(x)), decoding=False))
 
-    rotary = normal(CONTEXT + 1, model.rotary.size, dtype=torch.float32).cos() if model.rotary else None
-    spec = AttentionSpec(model.num_heads, model.num_kv_heads, model.head_size, model.head_size**-0.5, rotary)
-    qkv = normal(CONTEXT + 1, (model.num_heads + 2 * model.num_kv_heads) * model.head_size)
     prompt, last = tokens_at(range(CONTEXT), decoding=False), tokens_at(range(CONTEXT, CONTEXT + 1), decoding=True)
-    sinks = normal(model.num_heads, dtype=torch.float32)
-    windowed = [replace(spec, window=CONTEXT // 2, soft_cap=model.score_cap, sinks=sinks)] if any(model.windows) else []
-    for each in spec, *windowed:
-        cache = kernels.allocate_cache(each, CONTEXT // kind.block_size + 1, *kind)
-        yield "prefill", kernels.attend(qkv[:CONTEXT], each, cache, prompt)
-        yield "decode", kernels.attend(qkv[CONTEXT:], each, cache, last)
+    kinds = dict.fromkeys((window, *model.heads_of(layer)) for layer, window in enumerate(model.windows))
+    for window, kv_heads, head_size in kinds:
+        rotated = min(model.rotary.size, head_size) if model.rotary else 0
+        rotary = normal(CONTEXT + 1, rotated, dtype=torch.float32).cos() if rotated else None
+        spec = AttentionSpec(model.num_heads, kv_heads, head_size, head_size**-0.5, rotary, soft_cap=model.score_cap)
+        if window is not None:
+            spec = replace(spec, window=CONTEXT // 2, sinks=normal(model.num_heads, dtype=torch.float32))
+        cache = kernels.allocate_cache(spec, CONTEXT // kind.block_size + 1, *kind)
+        qkv = normal(CONTEXT + 1, sum(spec.widths))
+        yield "prefill", kernels.attend(qkv[:CONTEXT], spec, cache, prompt)
+        yield "decode", kernels.attend(qkv[CONTEXT:], spec, cache, last)
+
+    if model.recurrent:
+        key, value = model.recurrent.key_size, model.recurrent.value_size
+        taps = normal(model.recurrent.convolution_width, 2 * key + value, dtype=torch.float32)
+        rate, bias = normal(2, 4, dtype=torch.float32).abs()[:, :1]
+        delta = DeltaSpec(1, 1, key, value, taps, rate, bias, Norm(normal(value), 1e-5))
+        states = kernels.allocate_states(delta, 1, torch.float32)
+        for read in (-1, 0):
+            batch = replace(tokens_at(range(3), decoding=False), states=StateSlots(ints(read), ints(-1, -1, 0)))
+            yield "Gated DeltaNet", kernels.recur(normal(3, 2 * (key + value)), normal(3, 2), delta, states, batch)
 
     settings = [[0, 0.8, 1, 1], [1, 0.9, 1, 0.8], [0, 0, 0.1, 0]]  # temperature, top_p and min_p of four rows
     temperature, top_p, min_p = torch.tensor(settings, dtype=torch.float32, device=kernels.device)
