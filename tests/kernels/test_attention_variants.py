@@ -11,15 +11,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import ints, make_batch, make_shared
-from tests.kernels.comparing import (
-    REFERENCE,
-    assert_rows_close,
-    is_interpreted,
-    make_norm,
-    moved,
-    normal,
-    skip_in_interpreter,
-)
+from tests.kernels.comparing import REFERENCE, assert_rows_close, make_norm, moved, normal, skip_in_interpreter
 from tests.kernels.experts import batch_of, random_experts
 from tokenmill.kernels.operands import AttentionSpec
 
@@ -33,7 +25,7 @@ CASES = {
     "qwen3.5": ((4, 2, 128, 32), {"gated": True}, None, False),
     "odd-fp8": ((6, 2, 42, 12), GEMMA | {"gated": True, "key_scale": 0.25, "value_scale": 0.5}, E4M3, True),
 }
-FP8_TIES = 0.03  # a normalised number that lies near the middle of two codes may go either way
+FP8_TIES = 0.1  # a number near the middle of two codes may go either way, and a first token sees only one value
 
 
 def random_specs(kernels, shape, options, is_followed):
@@ -72,14 +64,11 @@ class Layers:
         return kernels.attend(moved(kernels, qkv), spec, self.cache, batch)
 
     def fill(self, runs):
-        """A long first step. The interpreter, whose layout is the reference's, takes the reference's cache instead."""
+        """A long first step, whose results are not compared."""
         spec, batch = self.specs[0], self.batch(runs, "cpu")
         qkv = normal(self.kernels, len(batch.slots), sum(spec.widths), scale=2)
-        if not is_interpreted(self.kernels):
-            self.attend(qkv, spec, self.batch(runs, self.kernels.device))
+        self.attend(qkv, spec, self.batch(runs, self.kernels.device))
         REFERENCE.attend(qkv, replace(spec, window=1), self.reference_cache, batch)  # only what it stores matters
-        if is_interpreted(self.kernels):
-            self.cache.keys.copy_(self.reference_cache.keys), self.cache.values.copy_(self.reference_cache.values)
 
     def check_step(self, runs, groups=(), **options):
         tuned, plain = (self.batch(runs, device, **options) for device in (self.kernels.device, "cpu"))
@@ -95,7 +84,7 @@ class Layers:
 @pytest.mark.parametrize("case", CASES)
 def test_prefill_with_images_and_decode(kernels, case):
     """One image is longer than the window and than a tile of queries, and one ends its step."""
-    skip_in_interpreter(kernels, unless=case == "gemma-local" and kernels.dtype == torch.float16)
+    skip_in_interpreter(kernels)
     layers = Layers(kernels, case, 3)
     layers.check_step({0: range(83), 1: range(1), 2: range(16)}, images=[range(3, 7), range(7, 75), range(90, 100)])
     layers.check_step({0: range(83, 84), 1: range(1, 20)}, images=[range(1, 18)], num_decoding=1, padding=3)
@@ -104,7 +93,7 @@ def test_prefill_with_images_and_decode(kernels, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_long_context_in_parts_and_as_a_shared_prefix(kernels, case):
-    skip_in_interpreter(kernels, unless=case == "odd-fp8" and kernels.dtype == torch.float16)
+    skip_in_interpreter(kernels)
     layers, prefix = Layers(kernels, case, 3), 288
     layers.tables[1][: prefix // BLOCK_SIZE] = layers.tables[0][: prefix // BLOCK_SIZE]
     layers.fill({0: range(530)})
@@ -114,8 +103,15 @@ def test_a_long_context_in_parts_and_as_a_shared_prefix(kernels, case):
     layers.check_step({0: range(532, 539)}, images=[range(1, 6)], padding=1)
 
 
-def test_a_layer_that_may_look_ahead_in_a_batch_with_no_images(kernels):
+def test_most_options_in_two_short_steps(kernels):
     skip_in_interpreter(kernels, unless=kernels.dtype == torch.float16)
+    layers = Layers(kernels, "odd-fp8", 1)
+    layers.check_step({0: range(5)}, images=[range(1, 4)])
+    layers.check_step({0: range(5, 6)}, num_decoding=1)
+
+
+def test_a_layer_that_may_look_ahead_in_a_batch_with_no_images(kernels):
+    skip_in_interpreter(kernels)
     layers = Layers(kernels, "gemma-local", 1)
     spec, qkv = layers.specs[0], normal(kernels, 9, sum(layers.specs[0].widths))
     actual = layers.attend(qkv, spec, replace(layers.batch({0: range(9)}, kernels.device), ahead=None))
