@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from tokenmill.plan import NO_TOKEN, Job, Limits, LogitEdits, Sampling, StepResult, TokenScore
+from tokenmill.plan import NO_STATE, NO_TOKEN, Job, Limits, LogitEdits, Sampling, StepResult, TokenScore
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
 
@@ -38,7 +38,7 @@ class Device:
 
     def __init__(self, limits, model=next_token, draft_model=next_token):
         self.limits, self.model, self.slots, self.drawn = limits, model, {}, {}
-        self.adapter_in, self.fills, self.plans = {}, [], []
+        self.adapter_in, self.fills, self.plans, self.states = {}, [], [], {}
         self.draft = draft_model and Device(limits.in_one_group(), draft_model, None)
 
     def run(self, plan):
@@ -83,6 +83,8 @@ class Device:
                     written.add(slot)
                     self.slots[slot] = (origin(chunk, group), so_far)
 
+        if limits.num_state_slots:
+            self.recur(plan)
         drawn, prompt_scores = [], {}
         for chunk in plan.chunks:
             token_ids = self.slots[self.slot(chunk, chunk.end - 1)][1]
@@ -106,6 +108,22 @@ class Device:
             assert chunk.job.sampling.edits is None or tuple(map(self.resolve, chunk.history)) == token_ids
         self.drawn = dict(enumerate(drawn))
         return StepResult(drawn, {}, prompt_scores)
+
+    def recur(self, plan):
+        """Every state that is read holds exactly the job's tokens so far, and no two chunks meet in a slot."""
+        written = {}
+        for chunk in plan.chunks:
+            token_ids, (read, last, earlier) = self.slots[self.slot(chunk, chunk.end - 1)][1], chunk.states
+            assert (read == NO_STATE) == (chunk.start == 0)
+            assert read == NO_STATE or self.states[read] == (origin(chunk, 0), token_ids[: chunk.start])
+            assert read not in dict(earlier).values()
+            assert len(dict(earlier)) == len(earlier) and set(dict(earlier)) <= set(range(len(chunk.token_ids) - 1))
+            others_read = {other.states.read for other in plan.chunks if other is not chunk}
+            for index, slot in (*earlier, (len(chunk.token_ids) - 1, last)):
+                assert 0 <= slot < self.limits.num_state_slots
+                assert slot not in written and slot not in others_read
+                written[slot] = (origin(chunk, 0), token_ids[: chunk.start + index + 1])
+        self.states |= written
 
     def slot(self, chunk, position, group=0):
         index, offset = divmod(position, self.limits.block_size)
@@ -148,6 +166,17 @@ class Loop:
         assert pool._hash_by_block.keys().isdisjoint(pool._blank)
         running = [request.job.adapter for request in self.scheduler._running]
         assert dict(self.scheduler._adapter_slots._holders) == dict(Counter(filter(None, running)))
+        if self.scheduler.limits.num_state_slots:
+            self.audit_states(self.scheduler._tables)
+
+    def audit_states(self, tables):
+        assert tables._tracks.keys() == set(self.scheduler._running)
+        held = Counter()
+        for track in tables._tracks.values():
+            held.update([*{track.own, track.source} - {NO_STATE}, *track.read, *track.spares])
+            held.update(slot for _, slot in track.unpublished)
+            assert tables.slots._holders[track.own] == 1 and track.own not in tables.slots._hash_by_block
+        assert tables.slots._holders == held
 
     def held(self, request):
         """Its pages. A window may have those of a chunk, and drafts, beyond its own."""
@@ -211,6 +240,14 @@ def windowed_scenarios(draw):
     limits = replace(limits, windows=tuple(windows or [4]), switch_length=draw(st.sampled_from([None, None, 7, 12])))
     fewest = -(-limits.pages_for(limits.max_model_len) // limits.num_groups)
     return replace(limits, num_blocks=fewest + draw(st.sampled_from([0, 0, 2, 12]))), depth, actions
+
+
+@st.composite
+def recurrent_scenarios(draw):
+    """Often with the fewest state slots that the limits allow."""
+    limits, depth, actions = draw(scenarios() | scenarios() | windowed_scenarios())
+    count = max(limits.max_num_seqs, 2) + draw(st.sampled_from([0, 1, 3, 8, 30]))
+    return replace(limits, num_state_slots=count), depth, actions
 
 
 def check_scenario(limits, depth, actions, **models):

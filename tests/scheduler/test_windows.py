@@ -1,5 +1,6 @@
 """Windows and LongRoPE's switch against a make-believe device, which checks every key that a chunk can see."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -124,6 +125,25 @@ def test_real_models_have_few_groups_and_waste_little(windows, num_full, num_win
     assert [limits.windows[group] for group in limits.layer_groups] == windows
     assert limits.windows == (None,) * num_full + (max(filter(None, windows)),) * num_windowed
     assert max(map(limits.layer_groups.count, range(limits.num_groups))) == size
+
+
+@pytest.mark.parametrize(
+    ("period", "num_owners", "num_layers", "widths", "layout"),
+    [
+        (6, 30, 30, (4 * 256, 4 * 512), {(None, 1): 1, (1024, 2): 3}),  # transformers' default
+        (5, 15, 35, (256, 512), {(None, 1): 1, (1024, 2): 2}),  # E2B
+        (6, 30, 30, (8 * 256, 2 * 512), {(None, 2): 1, (1024, 1): 9}),  # 26B-A4B
+        (6, 60, 60, (16 * 256, 4 * 512), {(None, 2): 1, (1024, 1): 10}),  # 31B
+    ],
+)
+def test_a_group_of_narrow_layers_has_more_of_them(period, num_owners, num_layers, widths, layout):
+    windows = [None if layer % period == period - 1 else 1024 for layer in range(num_layers)]
+    owners = [layer if layer < num_owners else num_owners - 1 - bool(each) for layer, each in enumerate(windows)]
+    widths = [widths[each is None] * (layer < num_owners) for layer, each in enumerate(windows)]
+    limits = grouped(LONG, windows, with_draft_model=False, widths=widths, owners=owners)
+    assert Counter(zip(limits.windows, limits.strides, strict=True)) == layout
+    assert [limits.windows[group] for group in limits.layer_groups] == windows
+    assert [limits.layer_groups[owner] for owner in owners] == list(limits.layer_groups)
 
 
 def test_windows_that_could_free_nothing_leave_one_table():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hypothesis import given, settings
 
-from tests.scheduler.make_believe import Loop, scenarios, windowed_scenarios
+from tests.scheduler.make_believe import Loop, recurrent_scenarios, scenarios, windowed_scenarios
 from tokenmill import link
 from tokenmill.core.ranks import messages, plans
 from tokenmill.plan import Job, Limits
@@ -18,7 +18,7 @@ def crossed(sent):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(scenarios() | windowed_scenarios())
+@given(scenarios() | windowed_scenarios() | recurrent_scenarios())
 def test_a_plan_crosses_whole(scenario):
     limits, depth, actions = scenario
     loop = Loop(limits, depth)
