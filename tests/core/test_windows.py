@@ -122,6 +122,21 @@ def test_stages_and_shards(make_ranks, mixed):  # noqa: F811
     assert errors_against(load_oracle(mixed), generate(llm, random_prompts([80, 3, 30]))).max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("full_head_size", "strides"), [(64, (1, 2)), (16, (2, 1, 1, 1)), (48, (2, 3))], ids=["wide", "narrow", "odd"]
+)
+def test_layers_of_unlike_widths_share_pages_and_some_have_none(make_llm, tmp_path, full_head_size, strides):
+    types = [{"w": "sliding_attention", "f": "full_attention"}[letter] for letter in "wfwwfwf"]
+    shape = {"head_dim": 32, "global_head_dim": full_head_size, "sliding_window": 21, "num_kv_shared_layers": 2}
+    folder = tiny_checkpoint("gemma4_text", tmp_path, num_hidden_layers=7, layer_types=types, **shape)
+    llm = make_llm(folder, max_model_len=170, **TIGHT)
+    outputs = generate(llm, random_prompts([3, 130, 17, 64]))
+    assert scheduler_of(llm).limits.strides == strides
+    assert errors_against(load_oracle(folder), outputs).max() < 1e-3
+    with pytest.raises(ValueError, match="would part layer 5 from layer 3, whose cache it reads"):
+        make_llm(folder, pipeline_parallel_size=2)
+
+
 def test_the_context_is_fitted_to_what_the_windows_hold(make_llm, mixed, log_lines):
     """A block is four pages of two layers. Each window takes at most four pages, and leaves the rest to the context."""
     block_bytes = 4 * 2 * 16 * 2 * 2 * 16 * 4

@@ -170,15 +170,17 @@ class StateTables(BlockTables):
 
     def _take_snapshots(self, request: Request, end: int) -> list[tuple[int, int]]:
         """The depth and slot of each, for the chunk that is to end there."""
-        track, last, depths = self._tracks[request], end // self._block_size, []
+        track, last = self._tracks[request], end // self._block_size
+        depths: list[int] = []
         while track.marks and track.marks[0] <= last:
             block_hash = self._hash(request, depth := track.marks.pop(0))
             if not self._has_snapshot(block_hash) and self.slots.has_room(len(depths) + 1):
                 self._coming.add(block_hash)
                 depths.append(depth)
         is_new = last * self._block_size > request.num_computed
-        if is_new and self._is_in_reply(request, last) and self._follows_replies():
-            depths += [last] * self.slots.has_room(len(depths) + 1)
+        is_wanted = is_new and self._is_in_reply(request, last) and self._follows_replies()
+        if is_wanted and self.slots.has_room(len(depths) + 1):
+            depths.append(last)
         taken = list(zip(depths, self.slots.hold(len(depths), ()), strict=True))
         if taken:
             track.unpublished += taken
