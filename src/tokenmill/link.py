@@ -1,6 +1,6 @@
 """The messages between a front and an engine in another process, and their form on the socket pair that joins them.
 
-They are MessagePack, each after its length. Only token ids cross: text stays in the front.
+They are MessagePack, each after its length. Only token ids and pixels cross: text stays in the front.
 """
 
 import struct
@@ -20,8 +20,9 @@ from tokenmill.config.generation import GenerationConfig
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.speculative_options import SpeculativeArgs
+from tokenmill.config.vision import VisionConfig
 from tokenmill.errors import EngineDeadError, TokenmillError
-from tokenmill.plan import Constraint, Job, Limits, Load, LogitEdits, Update
+from tokenmill.plan import Constraint, Image, Job, Limits, Load, LogitEdits, PlacedImage, Update
 
 READ_BYTES = 1 << 18
 # With work in hand and no step for this long, an engine counts as hung. A long prefill on a small CPU takes minutes.
@@ -50,6 +51,7 @@ class Start(Message):
     speculation: dict[str, Any] | None
     draft: "Start | None"
     replica: int
+    vision: VisionConfig | None
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Start":
@@ -58,7 +60,7 @@ class Start(Message):
         speculation = vars(config.speculation) if config.speculation else None
         draft = cls.of(config.draft) if config.draft else None
         shape = (config.model, config.files, config.tokenizer_folder, config.generation, config.adapter)
-        return cls(arguments, *shape, speculation, draft, config.replica)
+        return cls(arguments, *shape, speculation, draft, config.replica, config.vision)
 
     def config(self) -> EngineConfig:
         args, speculation = (
@@ -67,7 +69,7 @@ class Start(Message):
         )
         draft = self.draft.config() if self.draft else None
         shape = (self.model, self.files, self.tokenizer_folder, self.generation, self.adapter)
-        return EngineConfig(args, *shape, speculation, draft, self.replica)
+        return EngineConfig(args, *shape, speculation, draft, self.replica, self.vision)
 
 
 class Add(Message):
@@ -77,7 +79,8 @@ class Add(Message):
     edits: list[LogitEdits | None]
     stops: list[frozenset[int]]
     constraints: list[Constraint | None]
-    bare_jobs: list[tuple[Job, int, int, int, int]]  # each with its places in those four
+    images: dict[bytes, Image]  # by digest
+    bare_jobs: list[tuple[Job, int, int, int, int, list[tuple[int, bytes]]]]  # each with its places in those five
 
     @classmethod
     def of(cls, jobs: Sequence[Job]) -> "Add":
@@ -85,13 +88,16 @@ class Add(Message):
         edits, edit_places = _distinct([job.sampling.edits for job in jobs])
         stops, stop_places = _distinct([job.stop_token_ids for job in jobs])
         constraints, constraint_places = _distinct([job.sampling.constraint for job in jobs])
-        bare = [_filled(job, [], None, frozenset(), None) for job in jobs]
-        placed = zip(bare, prompt_places, edit_places, stop_places, constraint_places, strict=True)
-        return cls(prompts, edits, stops, constraints, list(placed))
+        images = {image.digest: image for job in jobs for _, image in job.images}
+        image_places = [[(start, image.digest) for start, image in job.images] for job in jobs]
+        bare = [_filled(job, [], None, frozenset(), None, ()) for job in jobs]
+        placed = zip(bare, prompt_places, edit_places, stop_places, constraint_places, image_places, strict=True)
+        return cls(prompts, edits, stops, constraints, images, list(placed))
 
     def jobs(self) -> Iterator[Job]:
-        for job, prompt, edits, stops, constraint in self.bare_jobs:
-            yield _filled(job, self.prompts[prompt], self.edits[edits], self.stops[stops], self.constraints[constraint])
+        for job, prompt, edits, stops, constraint, images in self.bare_jobs:
+            shared = self.prompts[prompt], self.edits[edits], self.stops[stops], self.constraints[constraint]
+            yield _filled(job, *shared, tuple(PlacedImage(start, self.images[digest]) for start, digest in images))
 
 
 def _distinct(values: list[_Value]) -> tuple[list[_Value], list[int]]:
@@ -102,10 +108,15 @@ def _distinct(values: list[_Value]) -> tuple[list[_Value], list[int]]:
 
 
 def _filled(
-    job: Job, prompt: list[int], edits: LogitEdits | None, stops: frozenset[int], constraint: Constraint | None
+    job: Job,
+    prompt: list[int],
+    edits: LogitEdits | None,
+    stops: frozenset[int],
+    constraint: Constraint | None,
+    images: tuple[PlacedImage, ...],
 ) -> Job:
     sampling = replace(job.sampling, edits=edits, constraint=constraint)
-    return replace(job, prompt_token_ids=prompt, sampling=sampling, stop_token_ids=stops)
+    return replace(job, prompt_token_ids=prompt, sampling=sampling, stop_token_ids=stops, images=images)
 
 
 class Abort(Message):

@@ -97,6 +97,7 @@ class Limits:
     strides: tuple[int, ...] = ()  # for each group, unless all are 1: the kernels' blocks from one page to the next
     num_state_slots: int = 0  # for recurrent layers; at least max_num_seqs, and with prefix caching at least 2
     state_dtype: str = "float32"
+    whole_image_tokens: int = 0  # where no chunk may end within an image: the most in one, which any step can hold
 
     @property
     def num_groups(self) -> int:
@@ -115,7 +116,8 @@ class Limits:
         By default they are the shortest that are worth a step. A window may begin anywhere in a block.
         """
         size, most = self.block_size, self.max_num_batched_tokens
-        chunk = chunk or (min(LEAST_CHUNK_BLOCKS * size, most) if self.chunked_prefill else most)
+        least = max(LEAST_CHUNK_BLOCKS * size, self.whole_image_tokens)
+        chunk = chunk or (min(least, most) if self.chunked_prefill else most)
         spans = [min(length, window + chunk + size - 2) if window else length for window in self.windows]
         return sum(-(-span // size) for span in spans)
 
@@ -178,6 +180,28 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """What a vision tower takes at once: a picture, or one tile of it. Its tokens are a grid, row by row."""
+
+    digest: bytes  # of all that follows
+    pixels: bytes = field(repr=False)  # [runs, 3 channels, any], in the order that the tower wants
+    rows: int
+    columns: int
+    num_runs: int
+    gains: tuple[float, ...]  # for each channel: the tower sees pixel * gain + offset
+    offsets: tuple[float, ...]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class PlacedImage(NamedTuple):
+    start: int  # the position of its first token
+    image: Image
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """One sequence to generate. A request for `n` choices is `n` jobs, which share blocks through the prefix cache."""
 
@@ -190,6 +214,7 @@ class Job:
     cache_salt: bytes = b""  # only jobs with the same salt share cached blocks
     adapter: bytes | None = None  # the digest of one that the engine has accepted
     pooling: Pooling | None = None  # with it, the job ends with its prompt, and its result is numbers
+    images: tuple[PlacedImage, ...] = ()  # in the prompt's order
 
 
 class StateUse(NamedTuple):

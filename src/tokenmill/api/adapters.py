@@ -7,6 +7,7 @@ from tokenmill import checks
 from tokenmill.config.adapter import AdapterFiles, locate_adapter
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.stamp import Stamp, stamp
+from tokenmill.config.vision import changes_tower
 from tokenmill.errors import ValidationError
 from tokenmill.lora_request import LoRARequest
 
@@ -14,6 +15,7 @@ from tokenmill.lora_request import LoRARequest
 class LoadedAdapter(NamedTuple):
     request: LoRARequest
     digest: bytes  # by which jobs name these very weights
+    changes_tower: bool = False
 
 
 class Sighting(NamedTuple):
@@ -21,6 +23,7 @@ class Sighting(NamedTuple):
 
     files: AdapterFiles
     stamp: Stamp
+    changes_tower: bool
 
 
 class AdapterCatalogue:
@@ -29,6 +32,7 @@ class AdapterCatalogue:
     def __init__(self, args: EngineArgs) -> None:
         self._args = args
         self._accepted: dict[str, tuple[Sighting, bytes]] = {}  # by lora_path
+        self._for_towers: set[bytes] = set()  # digests
 
     def checked(self, request: object) -> LoRARequest:
         if not isinstance(request, LoRARequest):
@@ -50,7 +54,10 @@ class AdapterCatalogue:
         for request in requests:
             if request is not None and request.lora_path not in digests:
                 digests[request.lora_path] = load(request)
-        return [None if each is None else LoadedAdapter(each, digests[each.lora_path]) for each in requests]
+        return [None if each is None else self.loaded(each, digests[each.lora_path]) for each in requests]
+
+    def loaded(self, request: LoRARequest, digest: bytes) -> LoadedAdapter:
+        return LoadedAdapter(request, digest, digest in self._for_towers)
 
     def current_digest(self, request: LoRARequest) -> bytes | None:
         """None if the files must be read."""
@@ -62,10 +69,12 @@ class AdapterCatalogue:
     def locate(self, request: LoRARequest) -> Sighting:
         """May download."""
         files = locate_adapter(request.lora_path, self._args)
-        return Sighting(files, stamp(files.paths))
+        return Sighting(files, stamp(files.paths), changes_tower(files))
 
     def note(self, request: LoRARequest, sighting: Sighting, digest: bytes) -> None:
         self._accepted[request.lora_path] = sighting, digest
+        if sighting.changes_tower:
+            self._for_towers.add(digest)
 
     def forget(self, request: LoRARequest) -> None:
         self._accepted.pop(request.lora_path, None)

@@ -12,15 +12,17 @@ from types import EllipsisType
 from tokenmill import checks
 from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.constraints import Constraints
+from tokenmill.api.images.expansion import Expander
 from tokenmill.api.prompts import Prompt, Tokenization, read_prompt
 from tokenmill.api.rules import ModelLimits, Rules, make_rules
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.structured_options import structured_settings
+from tokenmill.config.vision import UNAPPLIED_ADAPTER
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.params import SamplingParams
-from tokenmill.plan import Job
+from tokenmill.plan import Job, PlacedImage
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.thinking import THINKING_FORMATS, ThinkingFormat, recognise_thinking
 from tokenmill.text.tokenizer import Tokenizer
@@ -49,6 +51,8 @@ class Request:
     def using(self, adapter: LoadedAdapter | None) -> "Request":
         if adapter is None:
             return self
+        if adapter.changes_tower and self.jobs[0].images:
+            raise ValidationError(f"Images are not accepted: {UNAPPLIED_ADAPTER}.", parameter="lora_request")
         jobs = [dataclasses.replace(job, adapter=adapter.digest) for job in self.jobs]
         return dataclasses.replace(self, jobs=jobs, lora_request=adapter.request)
 
@@ -68,6 +72,8 @@ class Intake:
         eos_token_ids = config.eos_token_ids(tokenizer.eos_token_id if tokenizer else None)
         self._limits = ModelLimits(config.model.vocab_size, config.args.max_logprobs, eos_token_ids)
         self.constraints = Constraints(config, tokenizer) if tokenizer else None
+        self._require_vision = config.require_vision
+        self._expander = Expander(config.vision, tokenizer) if config.vision and tokenizer else None
         self.thinking = _named_thinking(config, tokenizer)
 
     def require_generation(self) -> None:
@@ -97,7 +103,8 @@ class Intake:
     ) -> list[Request]:
         """Takes parameters and a priority for each prompt. One fault refuses them all, and leaves no trace.
 
-        Constraints start after `thinking`, which is by default the engine's.
+        Constraints start after `thinking`, which is by default the engine's. A picture takes a tenth of a second or
+        more, so a front with an event loop calls this in a worker thread.
         """
         self.require_generation()
         thinking = self.thinking if isinstance(thinking, EllipsisType) else thinking
@@ -108,7 +115,7 @@ class Intake:
         read = []
         for index, given in enumerate(prompts):
             with blaming("prompt", index, len(prompts)):
-                read.append(read_prompt(given))
+                read.append(read_prompt(given, may_have_images=True))
                 if read[-1].token_ids is None and not (
                     rules_of[id(params[index])].params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
                 ):
@@ -119,14 +126,15 @@ class Intake:
             rules = rules_of[id(params[index])]
             with blaming("prompt", index, len(prompts)):
                 num_kept = rules.params.truncate_prompt_tokens or tokenization.truncate_prompt_tokens
+                token_ids, images = self._with_images(prompt, token_ids, num_kept)
                 token_ids = self._fit(token_ids, num_kept, tokenization.truncation_side)
                 priority = checks.integer("priority", priorities[index], -(2**63), 2**63 - 1)
                 rules = self._constrained(rules, token_ids, thinking, constrained)
-            checked.append((prompt, token_ids, rules, priority))
+            checked.append((prompt, token_ids, images, rules, priority))
 
         requests = []
-        for (prompt, token_ids, rules, priority), number in zip(checked, self._request_numbers, strict=False):
-            jobs = self._jobs(number, token_ids, rules, priority, prompt.cache_salt)
+        for (prompt, token_ids, images, rules, priority), number in zip(checked, self._request_numbers, strict=False):
+            jobs = self._jobs(number, token_ids, images, rules, priority, prompt.cache_salt)
             requests.append(Request(str(number), prompt.text, rules.params, jobs, arrival_time))
         return requests
 
@@ -153,6 +161,28 @@ class Intake:
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         return required(self._tokenizer, "A text prompt").encode_all(texts, add_special_tokens=add_special_tokens)
 
+    def _with_images(
+        self, prompt: Prompt, token_ids: list[int], num_kept: int | None
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        if prompt.pictures:
+            self._require_vision("multi_modal_data")
+        if self._expander is None:
+            return token_ids, ()
+        longest = self._max_model_len - 1
+        token_ids, images = self._expander.expand(token_ids, prompt.pictures, prompt.processor_changes, longest)
+        if images and len(token_ids) > longest:
+            raise ValidationError(
+                f"{TOO_LONG.format(self._max_model_len)} With its images the prompt has at least {len(token_ids)} "
+                "tokens. Send fewer images, make them smaller with mm_processor_kwargs, or raise max_model_len.",
+                parameter="prompt",
+            )
+        if images and num_kept is not None and 0 < num_kept < len(token_ids):
+            raise ValidationError(
+                "truncate_prompt_tokens cannot cut a prompt that has images. Remove it, and shorten the text.",
+                parameter="truncate_prompt_tokens",
+            )
+        return token_ids, images
+
     def _fit(self, token_ids: list[int], num_kept: int | None, cut_side: str | None) -> list[int]:
         longest = self._max_model_len - 1  # the reply needs room for a token
         if num_kept is not None:
@@ -170,7 +200,15 @@ class Intake:
         check_vocabulary(token_ids, self._limits.vocab_size)
         return token_ids
 
-    def _jobs(self, number: int, token_ids: list[int], rules: Rules, priority: int, cache_salt: bytes) -> list[Job]:
+    def _jobs(
+        self,
+        number: int,
+        token_ids: list[int],
+        images: tuple[PlacedImage, ...],
+        rules: Rules,
+        priority: int,
+        cache_salt: bytes,
+    ) -> list[Job]:
         params = rules.params
         bounds = (self._max_model_len - len(token_ids), params.max_tokens, self._generation.max_tokens_cap)
         max_tokens = min(bound for bound in bounds if bound is not None)
@@ -182,8 +220,8 @@ class Intake:
                 seed=int.from_bytes(hashlib.blake2b(f"{source} {choice}".encode(), digest_size=8).digest(), "little"),
                 prompt_logprobs=rules.sampling.prompt_logprobs if choice == 0 else None,
             )
-            job_id = next(self._job_ids)
-            jobs.append(Job(job_id, token_ids, max_tokens, sampling, rules.stop_token_ids, priority, cache_salt))
+            job_id, stops = next(self._job_ids), rules.stop_token_ids
+            jobs.append(Job(job_id, token_ids, max_tokens, sampling, stops, priority, cache_salt, images=images))
         return jobs
 
 

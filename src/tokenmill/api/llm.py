@@ -21,7 +21,8 @@ from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
-from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template, render_chat
+from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template
+from tokenmill.text.images.prompt import chat_prompt
 from tokenmill.text.public_tokenizer import public_tokenizer
 
 _UNSUPPORTED_METHODS = ("beam_search", "sleep", "wake_up")
@@ -89,6 +90,7 @@ class LLM(PoolingMethods):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, written out by the model's chat template."""
         self._local.intake.require_generation()
@@ -113,7 +115,8 @@ class LLM(PoolingMethods):
         prompts = []
         for index, conversation in enumerate(conversations):
             with blaming("conversation", index, len(conversations)):
-                prompts.append(render_chat(conversation, options, templates, tokenizer))
+                prompt = chat_prompt(conversation, options, templates, tokenizer, self._local.config)
+                prompts.append(prompt.read(mm_processor_kwargs))
         return self._complete(
             prompts, sampling_params, lora_request, priority, use_tqdm, TEMPLATED_TEXT.changed_by(tokenization_kwargs)
         )

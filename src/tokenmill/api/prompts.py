@@ -9,15 +9,17 @@ from tokenmill.errors import ValidationError
 from tokenmill.params import checked_truncation
 
 
-class _Salted(TypedDict, total=False):
+class _Extras(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share the prefix cache
+    multi_modal_data: Mapping[str, Any]  # {"image": a Pillow image or a list}, one for each placeholder
+    mm_processor_kwargs: Mapping[str, Any]  # on top of the engine's
 
 
-class _Labelled(_Salted, total=False):
+class _Labelled(_Extras, total=False):
     prompt: str  # handed back in RequestOutput.prompt; the model sees only the ids
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Extras):
     prompt: str
 
 
@@ -27,11 +29,9 @@ class TokensPrompt(_Labelled):
 
 PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
 _UNSUPPORTED_KEYS = (
-    "multi_modal_data",
     "multi_modal_uuids",
-    "mm_processor_kwargs",
     "prompt_embeds",
     "token_type_ids",
     "encoder_prompt",
@@ -46,6 +46,8 @@ class Prompt:
     text: str | None
     token_ids: list[int] | None = None
     cache_salt: bytes = b""
+    pictures: Sequence[object] = ()
+    processor_changes: object = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def one_each(name: str, value: Any, num_prompts: int) -> Sequence[object]:
     return value
 
 
-def read_prompt(given: object) -> Prompt:
+def read_prompt(given: object, *, may_have_images: bool = False) -> Prompt:
     if isinstance(given, str):
         return Prompt(checks.text("prompt", given))
     if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "role" in given[0]:
@@ -113,14 +115,36 @@ def read_prompt(given: object) -> Prompt:
     for key, value in given.items():
         if key in _UNSUPPORTED_KEYS:
             if value is not None and not (isinstance(value, Mapping) and not value):
-                raise ValidationError(f"{key} is not supported. Send text or token ids only.", parameter=key)
+                raise ValidationError(f"{key} is not supported. Remove it from the prompt.", parameter=key)
         elif key not in _KEYS:
             raise checks.unknown_name(key, "a key of a prompt", _KEYS)
-    text, token_ids, salt = map(given.get, _KEYS)
+    text, token_ids, salt, media, processor_changes = map(given.get, _KEYS)
     if text is None and token_ids is None:
         raise ValidationError("The prompt dict is empty. Give it 'prompt' or 'prompt_token_ids'.", parameter="prompt")
+    pictures = [] if media is None else _pictures(media)
+    if pictures and not may_have_images:
+        raise ValidationError(
+            "multi_modal_data is not supported. Send text or token ids only.", parameter="multi_modal_data"
+        )
     return Prompt(
         text=None if text is None else checks.text("prompt", text),
         token_ids=None if token_ids is None else checks.token_ids("prompt_token_ids", token_ids),
         cache_salt=b"" if salt is None else checks.text("cache_salt", salt).encode(),
+        pictures=pictures,
+        processor_changes=processor_changes,
     )
+
+
+def _pictures(media: object) -> list[object]:
+    if not isinstance(media, Mapping):
+        raise checks.refusal("multi_modal_data", "a dict", media)
+    listed = {
+        kind: list(given) if isinstance(given, list | tuple) else [given]
+        for kind, given in media.items()
+        if given is not None
+    }
+    if other := next((kind for kind in listed if kind != "image" and listed[kind]), None):
+        raise ValidationError(
+            f"{other!r} in multi_modal_data is not supported. Send only 'image'.", parameter="multi_modal_data"
+        )
+    return listed.get("image", [])

@@ -1,6 +1,7 @@
 """An engine whose replicas run in other processes, behind one door."""
 
 import asyncio
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -9,6 +10,7 @@ from typing import TypeVar
 from tokenmill import checks, link
 from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.child import Child
+from tokenmill.api.images.layouts import processor_class
 from tokenmill.api.intake import Intake, Request
 from tokenmill.api.observer import JobProgress
 from tokenmill.api.pooling.intake import PoolingIntake
@@ -50,6 +52,8 @@ class RemoteEngine:
             self.chat_templates = engine_templates(self.tokenizer, args.chat_template) if self.tokenizer else {}
             if self.config.model.pooler is None:
                 build_in_background(self.config, self.tokenizer)
+            if self.config.vision is not None:  # the import takes seconds, for which the engine is loading anyway
+                threading.Thread(target=processor_class, args=[self.config.vision.family]).start()
             all_ready = start_together(children, self.config)
         except BaseException:
             _close_all(children)
@@ -141,8 +145,8 @@ class RemoteEngine:
                 await asyncio.wait([task])
                 continue
             task = self._loading[path] = loop.create_task(self._read_adapter(request))
-            return LoadedAdapter(request, await task)
-        return LoadedAdapter(request, digest)
+            return self.catalogue.loaded(request, await task)
+        return self.catalogue.loaded(request, digest)
 
     def close(self, reason: EngineDeadError | None = None) -> None:
         """Ends the processes. Whoever is waiting for them gets `reason`."""

@@ -54,7 +54,7 @@ class EngineConfig:
 
     def require_vision(self, parameter: str) -> VisionConfig:
         if self.vision is None:
-            raise ValidationError(f"Images are not accepted: {self.why_blind}.", parameter=parameter)
+            raise ValidationError(f"{parameter} is not supported: {self.why_blind}.", parameter=parameter)
         return self.vision
 
     def eos_token_ids(self, of_tokenizer: int | None) -> frozenset[int]:
@@ -117,6 +117,9 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
     try:
         return replace(resolved, vision=read_vision(args, config, model, sources))
     except Blind as reason:
+        for name in ("mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path"):
+            if getattr(args, name):
+                logger.info("%s is ignored: the engine takes no images.", name)
         return replace(resolved, why_blind=str(reason))
 
 

@@ -43,9 +43,13 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
         if args.max_num_batched_tokens:
             logger.info("max_num_batched_tokens is raised to %d, since a prompt may not be cut into chunks.", length)
         tokens = length
+    whole_image = min(config.vision.max_tokens, length) if config.vision and config.model.looks_ahead else 0
+    if tokens < whole_image:
+        logger.info("max_num_batched_tokens is raised to %d, since an image may not be cut into chunks.", whole_image)
+        tokens = whole_image
     num_blocks = sequences * -(-length // block_size)
     switches = args.enable_prefix_caching, args.enable_chunked_prefill
-    limits = Limits(length, sequences, tokens, num_blocks, block_size, *switches)
+    limits = Limits(length, sequences, tokens, num_blocks, block_size, *switches, whole_image_tokens=whole_image)
     switch_length = config.model.rotary.switch_length if config.model.rotary else None
     limits = replace(limits, num_stages=args.pipeline_parallel_size, switch_length=switch_length)
     widths, owners = key_widths(config.model, args.tensor_parallel_size), config.model.cache_owners
@@ -87,6 +91,7 @@ class MemoryBudget:
         """`num_sharing` of the engine's processes draw on this device's memory."""
         self._device, self._num_sharing, self.ranks = device, num_sharing, ranks
         self._forbidden: int | None = None
+        self.for_images = 0  # bytes that are free, but which a vision tower's work will need
         if device.type == "cuda" and args.gpu_memory_utilization:
             free = free_bytes(device)
             allowed = args.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory
@@ -98,7 +103,7 @@ class MemoryBudget:
 
     def left(self) -> tuple[int, int]:
         """Once the weights are loaded: what is free, and how much of that is to stay so."""
-        free = free_bytes(self._device) // self._num_sharing
+        free = max(free_bytes(self._device) // self._num_sharing - self.for_images, 0)
         return free, int(free * (1 - SHARE_OF_FREE)) if self._forbidden is None else self._forbidden
 
 

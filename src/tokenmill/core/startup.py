@@ -20,6 +20,7 @@ from tokenmill.core.seating import num_sharing, take_seat
 from tokenmill.core.speculation import plan_speculation
 from tokenmill.core.started import Started
 from tokenmill.core.state_sizing import with_states
+from tokenmill.core.vision import load_sight
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.choice import choose_cache_dtype, choose_dtype, choose_kernels
 from tokenmill.kernels.interface import Kernels
@@ -93,6 +94,7 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
         wanted = replace(wanted, num_adapter_slots=args.max_loras if args.enable_lora else 1)
     # Every rank holds a draft model whole: it is small, and collectives would cost its steps more than they save.
     draft_model = _load_model(config.draft, kernels, _for_draft_model(wanted), ALONE)[0] if config.draft else None
+    sight, budget.for_images = load_sight(config, kernels, wanted, peers)
     first_layer = stage_layers(config.model.num_layers, peers.stages.size, peers.stages.index).start
     layouts = [CacheLayout(model, config.model, wanted, first_layer)]
     if config.draft and draft_model:
@@ -105,6 +107,7 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
 
     limits = fit_cache()
     runner = _new_runner(config, model, kernels, limits, cache_dtype, peers)
+    runner.sight = sight
     started = Started(runner, limits, kernels.device.type, dtype, kernels.close, adapters)
     if config.draft is None or draft_model is None:
         return started
@@ -135,7 +138,8 @@ def _load_model(config: EngineConfig, kernels: Kernels, limits: Limits, peers: P
     began, shape = time.perf_counter(), config.model
     rotary = None
     if shape.rotary is not None:
-        rotary = Rotary(shape.rotary, limits.max_model_len, limits.max_num_batched_tokens, kernels.device)
+        sizes = limits.max_model_len, limits.max_num_batched_tokens
+        rotary = Rotary(shape.rotary, *sizes, kernels.device, takes_images=config.vision is not None)
     loaded = loading.load(config, kernels, rotary, peers)
     if shape.borrowed is not None:
         from tokenmill.core.self_check import checked  # imports transformers

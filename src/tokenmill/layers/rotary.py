@@ -17,16 +17,28 @@ class Rotary:
 
     Under LongRoPE, row p has the short factors and row `first_long_row + p` the long ones.
 
+    Under M-RoPE, each of an image's tokens has three positions, and borrows a spare row too.
+
     Layers with a window take `window_table`, which in most families is the same tensor.
     """
 
-    def __init__(self, config: RotaryConfig, length: int, max_step_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: RotaryConfig,
+        length: int,
+        max_step_tokens: int,
+        device: torch.device,
+        *,
+        takes_images: bool = False,
+    ) -> None:
         self._config = config
         self._length = length
         self._device = device
         self.depends_on_prompt = config.stretches(length)
+        self.has_image_positions = takes_images and bool(config.mrope_section)
         self.first_long_row = length if config.scaling == "longrope" else 0
-        positions = torch.arange(length + (max_step_tokens if self.depends_on_prompt else 0), device=device)
+        num_spare = max_step_tokens if self.depends_on_prompt or self.has_image_positions else 0
+        positions = torch.arange(length + num_spare, device=device)
         if config.switch_length is None:
             self.table = self._rows(positions, positions + 1)
         else:
@@ -43,6 +55,17 @@ class Rotary:
         rows = range(self._length + first_token, self._length + first_token + len(positions))
         angles_at = torch.arange(positions.start, positions.stop, device=self._device)
         self.table[rows.start : rows.stop] = self._rows(angles_at, torch.full_like(angles_at, prompt_length))
+        return rows
+
+    def lend_image_rows(self, first_token: int, positions: Tensor) -> range:
+        """`positions` is [tokens, 3]. Pairs of channels take the three in turn, or time where a section is spent."""
+        rows = range(self._length + first_token, self._length + first_token + len(positions))
+        pairs, (_, by_row, by_column) = (
+            torch.arange(self._config.size // 2, device=self._device),
+            self._config.mrope_section,
+        )
+        axes = pairs % 3 * (pairs // 3 < torch.where(pairs % 3 == 1, by_row, by_column))
+        self.table[rows.start : rows.stop] = self.table.gather(0, positions[:, axes.repeat(2)])
         return rows
 
     def _rows(self, positions: Tensor, sequence_lengths: Tensor) -> Tensor:

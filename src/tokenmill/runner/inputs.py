@@ -17,6 +17,7 @@ from tokenmill.kernels.operands import Batch, Draws, Routing, SharedPrefixes, St
 from tokenmill.kernels.routing import RoutingLayout
 from tokenmill.layers.rotary import Rotary
 from tokenmill.plan import Chunk, Limits, Plan
+from tokenmill.runner.images import shift_positions
 from tokenmill.runner.routing import routing_layout, slots_of
 from tokenmill.runner.sharing import find_groups
 
@@ -198,6 +199,8 @@ class StepInputs:
         fields["num_decoding"][0] = [chunk.decoding for chunk in chunks].count(True)
         if self._rotary is not None and self._rotary.depends_on_prompt:
             _redirect_stretched_prompts(fields["positions"], chunks, self._rotary)
+        if self._rotary is not None and self._rotary.has_image_positions:
+            shift_positions(fields["positions"], chunks, self._rotary)
         if self._rotary is not None and self._rotary.first_long_row:
             is_long = np.repeat([chunk.is_long for chunk in chunks], query_lengths)
             fields["positions"][:num_tokens] += is_long * self._rotary.first_long_row

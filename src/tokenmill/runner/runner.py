@@ -1,7 +1,7 @@
 """One step on the device: the body, from token ids to hidden states, then the head, from those to new token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from tokenmill.parallel import Group
 from tokenmill.plan import Chunk, Job, Limits, Masks, Plan, StepResult
 from tokenmill.runner.caches import CacheLayout
 from tokenmill.runner.edits import LogitEditor
+from tokenmill.runner.images import Sight, StepImages
 from tokenmill.runner.inputs import BodyShape, StepInputs
 from tokenmill.runner.masks import MaskBuffer
 from tokenmill.runner.routing import uniform_routing
@@ -35,11 +36,12 @@ class StepInFlight:
 
 
 class Runner:
-    """`launch` only queues work, and never waits for the device.
+    """`launch` only queues work, and never waits for the device, unless a vision tower does.
 
     Body and head are each recorded once for a padded size and then replayed. A step that needs what lies inside one
-    (all hidden states for prompt logprobs, the logits for edits and logprobs) runs that one unrecorded. Steps with
-    adapters have recordings of their own, and expect the plan's slots to be filled.
+    (all hidden states for prompt logprobs, the logits for edits and logprobs) runs that one unrecorded, and so does
+    a body with an image's tokens. Steps with adapters have recordings of their own, and expect the plan's slots to be
+    filled.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Runner:
         self.model = model
         self.kernels = kernels
         self.limits = limits
+        self.sight: Sight | None = None  # for a model that takes images
         self._shards = shards
         self._vocab_size = config.vocab_size
         self._recorder = self._devices_recorder = kernels.recorder() if model.can_be_recorded else Recorder()
@@ -98,21 +101,32 @@ class Runner:
 
     def _begin(self, plan: Plan) -> "BegunStep":
         drawing = plan.drawing()
-        tokens, rows = self._recorder.padded(plan.num_tokens), self._recorder.padded(max(len(drawing), 1))
-        shape = self._inputs.send(plan, tokens, drawing, rows)
-        return BegunStep(self, drawing, rows, shape.routed, self._launch_body(plan, shape))
+        rows = self._recorder.padded(max(len(drawing), 1))
+        shape, images = self._send(plan, drawing, rows)
+        return BegunStep(self, drawing, rows, shape.routed, self._launch_body(plan, shape, images))
 
-    def _forward(self, batch: Batch) -> Tensor:
+    def _send(self, plan: Plan, drawing: Sequence[Chunk], rows: int) -> tuple[BodyShape, StepImages | None]:
+        images = None if self.sight is None else self.sight.images_of(plan)
+        tokens = plan.num_tokens if images else self._recorder.padded(plan.num_tokens)
+        return self._inputs.send(plan, tokens, drawing, rows), images
+
+    def _forward(self, batch: Batch, images: StepImages | None = None) -> Tensor:
+        model = self.model
+        if images is not None:
+            model, batch = replace(model, embed=images.inserting(model.embed)), replace(batch, ahead=images.ahead)
         batches = self._inputs.for_groups(batch)
-        return self.model.forward([batches[group] for group in self._groups], self._caches)
+        return model.forward([batches[group] for group in self._groups], self._caches)
 
-    def _launch_body(self, plan: Plan, shape: BodyShape) -> Scores:
+    def _run_body(self, body: Callable[[], object], plan: Plan, shape: BodyShape, images: StepImages | None) -> None:
+        (Recorder() if images else self._recorder).run(("body", shape), plan.num_tokens, body)
+
+    def _launch_body(self, plan: Plan, shape: BodyShape, images: StepImages | None) -> Scores:
         chunks = plan.chunks
 
         def body() -> Tensor:
             batch, sampled_tokens = self._inputs.batch(shape)
             self.kernels.fill_pending(batch.token_ids, self._pending)
-            hidden = self._forward(batch)
+            hidden = self._forward(batch, images)
             self.kernels.take_rows(hidden, sampled_tokens, self.picked[: len(sampled_tokens)])
             return hidden
 
@@ -127,7 +141,7 @@ class Runner:
         if any(chunk.scored for chunk in chunks):
             scores.add_prompts(chunks, body(), prompt_logits)
         else:
-            self._recorder.run(("body", shape), plan.num_tokens, body)
+            self._run_body(body, plan, shape, images)
         return scores
 
     def launch_head(self, step: "BegunStep") -> Scores:

@@ -33,13 +33,12 @@ class StageRunner(Runner):
             self._stages.receive(self._seam[: plan.num_tokens])
         if (outgoing := self._outgoing) is None:
             return super()._begin(plan)
-        tokens = self._recorder.padded(plan.num_tokens)
-        shape = self._inputs.send(plan, tokens, (), 1)
+        shape, images = self._send(plan, (), 1)
 
         def body() -> None:
-            hidden = self._forward(self._inputs.batch(shape)[0])
-            self.kernels.take_rows(hidden, self._every_token[:tokens], outgoing[:tokens])
+            hidden = self._forward(self._inputs.batch(shape)[0], images)
+            self.kernels.take_rows(hidden, self._every_token[: shape.tokens], outgoing[: shape.tokens])
 
-        self._recorder.run(("body", shape), plan.num_tokens, body)
+        self._run_body(body, plan, shape, images)
         self._stages.send_on(outgoing[: plan.num_tokens])
         return BegunStep(self, (), 1, shape.routed, Scores(self.kernels, self._vocab_size))

@@ -26,4 +26,4 @@ def next_share(running: Sequence[Request], waiting: Sequence[Request], limits: L
     for request in chain(running, waiting):
         if (tokens := tokens + request.num_uncomputed(None)) >= stages * most:
             break
-    return share._replace(tokens=min(max(-(-tokens // stages), MIN_TOKENS), most))
+    return share._replace(tokens=min(max(-(-tokens // stages), MIN_TOKENS, limits.whole_image_tokens), most))

@@ -2,7 +2,9 @@
 
 import time
 from array import array
+from bisect import bisect_left
 from hashlib import sha256
+from operator import itemgetter
 
 from tokenmill.plan import NO_TOKEN, Chunk, FinishReason, Job, StateUse, TokenScore, Update, pending_token
 
@@ -76,12 +78,26 @@ class Request:
         return self._unscored.start if self._unscored else len(self.token_ids) - 1
 
     def block_hashes(self, count: int, block_size: int) -> list[bytes]:
-        """At least `count` hashes. Each covers its block's tokens and, through its parent, all before them."""
+        """At least `count` hashes. Each covers its block's tokens and, through its parent, all before them.
+
+        An image's tokens are all alike, so its digest joins the block in which it begins.
+        """
         hashes = self._hashes
         for start in range(len(hashes) * block_size, count * block_size, block_size):
             parent = hashes[-1] if hashes else self._root_hash()
-            hashes.append(sha256(parent + self.token_ids[start : start + block_size].tobytes()).digest())
+            content = self.token_ids[start : start + block_size].tobytes()
+            if images := self.job.images:
+                first, last = (bisect_left(images, at, key=itemgetter(0)) for at in (start, start + block_size))
+                content += b"".join([b"%d:%b" % (at, image.digest) for at, image in images[first:last]])
+            hashes.append(sha256(parent + content).digest())
         return hashes
+
+    def with_whole_images(self, start: int, count: int) -> int:
+        """How many of these tokens make a chunk that ends within no image. It may be none."""
+        for first, image in self.job.images:
+            if first < start + count < first + image.num_tokens:
+                return max(first - start, 0)
+        return count
 
     def _root_hash(self) -> bytes:
         """Keys and values depend on the adapter's weights, whatever its name or path, and on LongRoPE's factors."""

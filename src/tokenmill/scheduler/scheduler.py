@@ -109,6 +109,8 @@ class Scheduler:
         latest_plan = self._num_plans if self.limits.num_stages == 1 else None  # the last stage draws, the first embeds
         for request in self._running:
             num_tokens = min(request.num_uncomputed(latest_plan), budget)
+            if request.job.images:
+                num_tokens = self._cut(request, request.num_computed, num_tokens)
             if num_tokens == 0:
                 continue
             if request.num_computed + num_tokens > request.room:
@@ -157,8 +159,8 @@ class Scheduler:
                 early.append(heapq.heappop(self._waiting))
                 continue
             start, length = hit.num_blocks * block_size, len(request.token_ids)
-            end = start + self._tables.cut(request, min(length - start, budget))
-            if end < length and not self.limits.chunked_prefill:
+            end = start + self._cut(request, start, min(length - start, budget))
+            if end == start or (end < length and not self.limits.chunked_prefill):
                 break
             if not self._tables.open(request, hit, end):
                 break
@@ -171,6 +173,10 @@ class Scheduler:
         for request in early:
             heapq.heappush(self._waiting, request)
         return budget
+
+    def _cut(self, request: Request, start: int, num_tokens: int) -> int:
+        num_tokens = self._tables.cut(request, num_tokens)
+        return request.with_whole_images(start, num_tokens) if self.limits.whole_image_tokens else num_tokens
 
     def _find_cached(self, request: Request) -> Hit:
         most = request.num_reusable() // self.limits.block_size if self.limits.prefix_caching else 0

@@ -20,7 +20,15 @@ class Mark(NamedTuple):
 
 def marks_of(job: Job, block_size: int) -> list[Mark]:
     root = Mark(hash((job.adapter, job.cache_salt)), 0, 0)
-    return extended([root], job.prompt_token_ids, block_size)
+    return extended([root], telling_tokens(job), block_size)
+
+
+def telling_tokens(job: Job) -> list[int]:
+    """The prompt's. All images have the same token, so each one's first is replaced by a hash of its content."""
+    token_ids = job.prompt_token_ids.copy() if job.images else job.prompt_token_ids
+    for start, image in job.images:
+        token_ids[start] = hash(image.digest)
+    return token_ids
 
 
 def extended(marks: list[Mark], token_ids: list[int], block_size: int) -> list[Mark]:

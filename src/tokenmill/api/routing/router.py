@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from tokenmill.api.routing.prefixes import Mark, RecentPrefixes, extended, marks_of
+from tokenmill.api.routing.prefixes import Mark, RecentPrefixes, extended, marks_of, telling_tokens
 from tokenmill.plan import Job, Limits
 
 _WORK_OF_OUTPUT_TOKEN = 2
@@ -84,7 +84,7 @@ class Router:
         """The output is cached too, and a conversation's next turn holds it."""
         placed = self._release(job_id)
         if self._has_caches and output_token_ids:
-            marks = extended(placed.marks, placed.job.prompt_token_ids + output_token_ids, self._block_size)
+            marks = extended(placed.marks, telling_tokens(placed.job) + output_token_ids, self._block_size)
             self._accounts[placed.replica].prefixes.add(marks)
 
     def prompt_work(self, replica: int) -> int:

@@ -19,7 +19,7 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.logs import logger
 from tokenmill.models.borrowed.converted import converted, needs_conversion
 from tokenmill.models.borrowed.decoder import BorrowedDecoder, TheirModel
-from tokenmill.models.borrowed.packed import Packed
+from tokenmill.models.borrowed.packed import Packed, parameters_on_meta
 from tokenmill.models.borrowed.survey import survey
 from tokenmill.models.building import check_all_used
 from tokenmill.models.common import ROTARY_BUFFERS
@@ -61,7 +61,6 @@ def load_borrowed(config: EngineConfig, weights: Weights) -> BorrowedDecoder:
 
 
 def _without_weights(config: ModelConfig, kernels: Kernels) -> Any:
-    """Parameters are on the meta device. Buffers are real, since no checkpoint holds such as rotary frequencies."""
     assert config.borrowed is not None
     theirs, model_class = transformers_classes(config.borrowed)
     text = theirs.get_text_config()
@@ -70,11 +69,7 @@ def _without_weights(config: ModelConfig, kernels: Kernels) -> Any:
     if getattr(text, "tie_word_embeddings", False) and not config.tie_word_embeddings:
         text.tie_word_embeddings = theirs.tie_word_embeddings = False
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, torch.inference_mode(False):
+    with parameters_on_meta():
         return model_class._from_config(theirs, dtype=kernels.activation_dtype, attn_implementation="eager").eval()
 
 

@@ -1,11 +1,12 @@
 """Weights that our kernels hold, in the modules of a model that does not know it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokenmill.kernels.operands import Routing
 from tokenmill.layers.linear import Embedding, Head, Linear
@@ -41,15 +42,27 @@ class Packed(Tensor):
                 return weight.table(x.reshape(-1).int(), routing).view(*x.shape, -1)
             has_bias = (args[2] if len(args) > 2 else (kwargs or {}).get("bias")) is not None
             if func is F.linear and (layer := weight.linear) and has_bias == (layer.matrix.bias is not None):
-                return _product(layer, x, routing)
+                return product(layer, x, routing)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
 
-def _product(layer: Linear | Head, x: Tensor, routing: Routing | None) -> Tensor:
+def product(layer: Linear | Head, x: Tensor, routing: Routing | None) -> Tensor:
     shape = (*x.shape[:-1], layer.matrix.outputs)
     if not x.numel():  # an expert that no token chose
         return x.new_empty(shape)
     rows = x.reshape(-1, x.shape[-1]).to(layer.kernels.activation_dtype).contiguous()
     y = layer(rows.clone() if rows.data_ptr() % ALIGNMENT else rows, routing).view(shape)
     return y if isinstance(layer, Head) else y.to(x.dtype)
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """For building modules with no weights. Buffers are real, since no checkpoint holds such as rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, torch.inference_mode(False):
+        yield

@@ -1,0 +1,78 @@
+"""Builds a tower with no weights, and fills it from the model's checkpoint."""
+
+import copy
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tokenmill.config.engine import EngineConfig
+from tokenmill.errors import ModelError
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.borrowed.packed import parameters_on_meta
+from tokenmill.models.towers.families import BUILDERS, Parts
+from tokenmill.models.towers.siglip import FusedEncoder
+from tokenmill.models.towers.weights import TowerWeights
+from tokenmill.plan import Image
+from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint
+
+# Not cuDNN's, which makes a plan for each new size of image.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Tower:
+    parts: Parts
+    kernels: Kernels
+    bytes_per_token: int  # an upper estimate of what encoding needs
+
+    def __call__(self, image: Image) -> Tensor:
+        """[tokens, hidden size]. Images go one at a time, so that none depends on its neighbours."""
+        device = self.kernels.device
+        stored = torch.tensor(np.frombuffer(image.pixels, np.uint8), device=device)
+        gains, offsets = torch.tensor([image.gains, image.offsets], dtype=torch.float32, device=device)[..., None]
+        pixels = torch.addcmul(offsets, stored.view(image.num_runs, 3, -1), gains)
+        with sdpa_kernel(_ATTENTION):
+            return self.parts.encode(pixels, image.rows, image.columns).to(self.kernels.activation_dtype)
+
+
+def load_tower(config: EngineConfig, kernels: Kernels) -> Tower:
+    assert config.vision is not None
+    values = json.loads(config.vision.config_json)
+    values.pop("quantization_config", None)
+    theirs = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    with parameters_on_meta():
+        parts = BUILDERS[config.vision.family](theirs)
+    args = copy.copy(config.args)
+    args.use_tqdm_on_load = False
+    with open_checkpoint(replace(config, args=args), torch.device("cpu")) as checkpoint:
+        for name, module in parts.modules.items():
+            weights = TowerWeights(checkpoint, kernels, _prefix_of(name, checkpoint, config.files.source))
+            if name == "vision_model" and kernels.device.type == "cpu":
+                module.add_module("encoder", FusedEncoder(module.encoder, weights / "encoder"))
+            weights.fill(module.eval())
+    return Tower(parts, kernels, parts.patches_per_token * _bytes_per_patch(theirs.vision_config))
+
+
+def _prefix_of(module: str, checkpoint: Checkpoint, source: str) -> str:
+    """Checkpoints differ in what they put before a module's name."""
+    if not checkpoint.names:  # dummy weights have every name
+        return f"{module}."
+    for name in sorted(checkpoint.names):
+        before, found, _ = f".{name}".partition(f".{module}.")
+        if found:
+            return f"{before}{found}"[1:]
+    raise ModelError(
+        f"The weights of {source!r} lack {module!r}, which config.json implies; pass language_model_only=True."
+    )
+
+
+def _bytes_per_patch(config: Any) -> int:
+    """The pixels, and the larger of attention's and the MLP's tensors. Rotation is in float32 whatever the dtype."""
+    pixels = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+    return int(4 * (2 * pixels + max(12 * config.hidden_size, 3 * config.intermediate_size)))
