@@ -7,8 +7,9 @@ import pytest
 from tests.api.scripted import model
 from tests.server.agents import agent_client, agent_model, agent_server
 from tests.server.running import Server
+from tests.server.seeing import vision_model, vision_server
 
-__all__ = ["agent_client", "agent_model", "agent_server", "model"]
+__all__ = ["agent_client", "agent_model", "agent_server", "model", "vision_model", "vision_server"]
 
 
 @pytest.fixture(scope="session")

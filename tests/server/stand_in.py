@@ -3,6 +3,7 @@
 `python -m tests.server.stand_in serve MODEL ...` is `tokenmill serve` on it. It needs no weights and no torch, and
 its steps take STAND_IN_STEP_SECONDS. Some `logit_bias` values make a job misbehave: see MISHAPS.
 STAND_IN_REPLICA_1=fail, hang or short makes that replica's start differ from the others'.
+With STAND_IN_SEES=1, a picture becomes words, and transformers is not imported.
 A prompt that holds `say(text)` gets that text, and then the end token. Of several, the last counts.
 """
 
@@ -112,6 +113,13 @@ def score(token_id, count):
     return TokenScore(logprobs[0], token_id + 1, list(range(count)), logprobs[1:])
 
 
+def describe_picture(picture, settings, vision, tokenizer):
+    from tokenmill.api.images.layouts import Layout
+
+    size = f"{picture.width}x{picture.height} " if settings.get("do_image_splitting", True) else ""
+    return Layout(tokenizer.encode(f"[{size}{bytes(picture.getpixel((0, 0))).hex()}]", add_special_tokens=False), [])
+
+
 def start_runner(config):
     args = config.args
     oddity = os.environ.get(f"STAND_IN_REPLICA_{config.replica}")
@@ -135,4 +143,8 @@ if __name__ == "__main__":
         from tokenmill.cli.main import main
 
         child.ENGINE_MODULE = MODULE
+        if os.environ.get("STAND_IN_SEES"):
+            from tokenmill.api.images import expansion
+
+            expansion.lay_out, expansion.processor_class = describe_picture, lambda family: None
     sys.exit(main())

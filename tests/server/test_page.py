@@ -1,5 +1,6 @@
 """The chat page, in Chromium."""
 
+import base64
 import re
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.server.running import Server, eventually
+from tests.text.pictures import encoded, image_part, picture
 from tokenmill.server.page import PATHS
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -109,6 +111,44 @@ def test_it_says_that_a_pooling_model_does_not_chat(page, server):
     page.goto(server.url)
     expect(page.locator("#welcome")).to_contain_text("This model does not chat")
     expect(page.locator("#message")).to_be_disabled()
+
+
+def test_pictures_are_chosen_pasted_and_dropped(page, server, vision_server):
+    page.goto(server.url)
+    expect(page.locator("#model")).to_contain_text("parrot")
+    expect(page.get_by_label("Add a picture")).to_be_hidden()
+
+    page.set_viewport_size({"width": 320, "height": 560})
+    page.goto(vision_server.url)
+    files = [encoded(picture(colour, (900, 30))) for colour in ("red", "green", "blue")]
+    with page.expect_file_chooser() as chooser:
+        page.get_by_label("Add a picture").click()
+    chooser.value.set_files({"name": "red.png", "mimeType": "image/png", "buffer": files[0]})
+    hand_over = """([kind, name, data]) => {
+        const transfer = new DataTransfer(), options = { bubbles: true, cancelable: true };
+        const bytes = Uint8Array.from(atob(data), (each) => each.charCodeAt(0));
+        transfer.items.add(new File([bytes], name, { type: "image/png" }));
+        document.getElementById("message").dispatchEvent(kind === "paste"
+            ? new ClipboardEvent(kind, { ...options, clipboardData: transfer })
+            : new DragEvent(kind, { ...options, dataTransfer: transfer }));
+    }"""
+    for kind, name, data in (("paste", "green", files[1]), ("drop", "blue", files[2]), ("drop", "junk", b"junk")):
+        page.evaluate(hand_over, [kind, name, base64.b64encode(data).decode()])
+    expect(page.get_by_role("alert")).to_contain_text("junk cannot be read")
+    page.get_by_label("Remove green").click()
+
+    configure(page, max_tokens=10**6)
+    send(page, "Which?")
+    expect(page.get_by_role("alert")).to_contain_text("max_tokens")
+    expect(page.locator("#attached img")).to_have_count(2)
+    configure(page, max_tokens=3)
+    (question,) = send(page)["messages"]
+    assert question["content"] == [image_part(files[0]), image_part(files[2]), {"type": "text", "text": "Which?"}]
+    assert finished_answer(page)
+    assert page.locator(".pictures img").evaluate_all("all => all.map(each => each.naturalWidth)") == [900, 900]
+    assert page.locator("html, #scroller").evaluate_all("all => all.map(each => each.scrollWidth)") == [320, 320]
+    expect(page.locator("#attached img")).to_have_count(0)
+    assert send(page, "Why?")["messages"][::2] == [question, {"role": "user", "content": "Why?"}]
 
 
 def test_markup_stays_text_and_fits_a_phone(page, server):

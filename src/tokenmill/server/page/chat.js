@@ -1,6 +1,7 @@
 // Ties the page together: sending, stopping, and saying what went wrong.
 
 import { describeModel, streamChat } from "./api.js";
+import * as pictures from "./pictures.js";
 import * as settings from "./settings.js";
 import { keepingTheEndInView, Turn } from "./transcript.js";
 
@@ -11,9 +12,10 @@ let turns = [];
 let running = null; // the AbortController of the reply that is being written
 
 async function send() {
-  if (running || !message.value.trim() || !settings.areValid()) return;
-  const body = { messages: conversationEndingIn(message.value), ...settings.sampling() };
-  const turn = new Turn(message.value);
+  if (pictures.areLoading()) await pictures.loaded();
+  if (running || !(message.value.trim() || pictures.areAttached()) || !settings.areValid()) return;
+  const turn = new Turn(message.value, pictures.detach());
+  const body = { messages: conversationEndingIn(turn), ...settings.sampling() };
   const controller = new AbortController();
   turns.push(turn);
   showProblem(null);
@@ -32,22 +34,26 @@ async function send() {
   }
 }
 
-function conversationEndingIn(question) {
+function conversationEndingIn(last) {
   const system = settings.systemPrompt();
   return [
     ...(system ? [{ role: "system", content: system }] : []),
-    ...turns.flatMap((turn) => [
-      { role: "user", content: turn.question },
-      { role: "assistant", content: turn.answer },
-    ]),
-    { role: "user", content: question },
+    ...turns.flatMap((turn) => [questionOf(turn), { role: "assistant", content: turn.answer }]),
+    questionOf(last),
   ];
+}
+
+function questionOf(turn) {
+  const images = turn.pictures.map((picture) => ({ type: "image_url", image_url: { url: picture.src } }));
+  const texts = turn.question ? [{ type: "text", text: turn.question }] : [];
+  return { role: "user", content: images.length ? [...images, ...texts] : turn.question };
 }
 
 /** Many templates refuse two questions in a row, so one that got no answer goes back to be sent again. */
 function takeBack(turn) {
   if (turns.at(-1) !== turn) return; // a new chat has begun
   turns.pop().remove();
+  pictures.putBack(turn.pictures);
   setDraft([turn.question, message.value].filter(Boolean).join("\n"));
 }
 
@@ -107,6 +113,7 @@ async function showModel() {
     element("model").title = model.id; // a narrow header cuts it
     document.title = `${model.id} · Tokenmill`;
     if (model.pooling_tasks) closeChat();
+    if (model.max_images) pictures.accept(showProblem);
   } catch (error) {
     if (key === settings.key()) showProblem(error);
   }

@@ -13,8 +13,11 @@ export class Turn {
   #last = null;
   #finishReason = null;
 
-  constructor(question) {
+  /** `pictures` are img elements. */
+  constructor(question, pictures) {
     this.question = question;
+    this.pictures = pictures;
+    this.#element.querySelector(".pictures").append(...pictures);
     this.#element.querySelector(".question").textContent = question;
     this.#element.querySelector(".answer").append(this.#answer);
     transcript.append(this.#element);

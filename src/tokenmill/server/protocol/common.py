@@ -83,6 +83,7 @@ class GenerationFields(SamplingFields, kw_only=True):
     logprob_token_ids: Any = None
     repetition_detection: Any = None
     watermarking: Any = None
+    media_io_kwargs: Any = None
     multi_modal_data: Any = None
     images: Any = None
 
@@ -94,6 +95,7 @@ _UNSUPPORTED = (
     "logprob_token_ids",
     "repetition_detection",
     "watermarking",
+    "media_io_kwargs",
 )
 _ASKED_FOR_WHEN_EMPTY = ("web_search_options",)  # {} asks for a default search
 _SAMPLING_NAMES = [name for name in SamplingFields.__struct_fields__ if name not in ConstraintFields.__struct_fields__]

@@ -39,7 +39,7 @@ def upright_rgb(image: object) -> "Image":
     from PIL import Image
 
     if not isinstance(image, Image.Image):
-        raise image_error(f"An image is of type {type(image).__name__}. Pass a PIL image.")
+        raise image_error(f"An image is of type {type(image).__name__}. Pass a PIL image, or in a chat a URL.")
     if not 0 < image.width * image.height <= limits.MAX_IMAGE_PIXELS:
         raise _wrong_size(f"is {image.width} by {image.height} pixels")
     with _refusing_faults():
