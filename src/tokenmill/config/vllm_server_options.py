@@ -31,7 +31,9 @@ _ignore(
     switches="cohere_is_reasoning_model enable_flash_late_interaction enable_offline_docs",
     values="anthropic_disabled_thinking_effort cohere_format mm_tensor_refs_config tool_strict_level",
 )
-_ignore("a request's mm_processor_kwargs are always taken, within the engine's limits", switches="trust_request_mm_kwargs")
+_ignore(
+    "a request's mm_processor_kwargs are always taken, within the engine's limits", switches="trust_request_mm_kwargs"
+)
 _ignore(
     "the server has its own limits on the size of a request",
     values="h11_max_header_count h11_max_incomplete_event_size max_tokenize_tokens",
