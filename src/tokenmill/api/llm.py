@@ -53,7 +53,10 @@ class LLM(PoolingMethods):
         self._local = LocalEngine(args) if args.data_parallel_size == 1 else BlockingEngine(args)
         self._lock = threading.RLock()  # an interrupt just before its release must not lock this thread out
         self._public_tokenizer: Any = None
-        self.llm_engine = _EngineView(ModelView(os.fspath(model), self._local.max_model_len))
+        self.model_config = ModelView(os.fspath(model), self._local.max_model_len)
+        self.llm_engine = _EngineView(self.model_config)
+        pooler = self._local.config.model.pooler
+        self.supported_tasks: tuple[str, ...] = ("generate",) if pooler is None else pooler.tasks
 
     def generate(
         self,

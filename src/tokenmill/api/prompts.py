@@ -63,10 +63,15 @@ class Tokenization:
             return self
         if not isinstance(tokenization_kwargs, Mapping):
             raise checks.refusal("tokenization_kwargs", "a dict", tokenization_kwargs)
-        for name in tokenization_kwargs:
+        changes = dict(tokenization_kwargs)
+        if changes.pop("truncation", None) is True:  # transformers' spelling
+            changes["truncate_prompt_tokens"] = changes.pop("max_length", None) or -1
+        elif tokenization_kwargs.get("truncation"):
+            raise checks.refusal("truncation", "True or False", tokenization_kwargs["truncation"])
+        for name in changes:
             if name not in vars(self):
                 raise checks.unknown_name(name, "supported in tokenization_kwargs", vars(self))
-        merged = vars(self) | dict(tokenization_kwargs)
+        merged = vars(self) | changes
         if merged["truncation_side"] not in (None, "left", "right"):
             raise checks.refusal("truncation_side", "'left' or 'right'", merged["truncation_side"])
         return Tokenization(

@@ -35,6 +35,8 @@ def load(folder: Path) -> tuple[Pipeline, dict[str, Any]]:
         pipeline = _built(folder, settings, is_stored=False)
     else:
         pipeline, settings = rare_tokenizers.load(folder, settings)
+    if pipeline.truncation:
+        settings.setdefault("truncation_side", pipeline.truncation["direction"])
     pipeline.no_truncation()
     pipeline.no_padding()
     return pipeline, settings

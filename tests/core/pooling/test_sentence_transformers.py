@@ -1,5 +1,8 @@
 """From strings, against sentence-transformers: on random models that need no network, and on real ones."""
 
+import json
+import shutil
+
 import pytest
 import tokenizers
 import torch
@@ -60,6 +63,23 @@ def test_pairs_are_typed_cut_and_activated_alike(from_text, cross_encoder, tmp_p
     model = st.CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Tanh())
     model.save(str(tmp_path))
     assert_close(from_text(tmp_path).score("a b", "c"), model.predict([("a b", "c")]))
+
+
+def test_a_bare_cross_encoder_cuts_as_its_tokenizer_says(from_text, cross_encoder, tmp_path):
+    shutil.copytree(cross_encoder[0], tmp_path, dirs_exist_ok=True)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    write_json(tmp_path, "tokenizer_config.json", settings | {"truncation_side": "left", "model_max_length": 24})
+    llm, document = from_text(tmp_path), " ".join(TEXTS)
+    expected = st.CrossEncoder(str(tmp_path), device="cpu").predict([("a b", document)])
+    assert_close(llm.score("a b", document, tokenization_kwargs={"truncation": True}), expected)
+    assert llm.supported_tasks == ("classify",) and llm.model_config.max_model_len == 24
+
+
+def test_modules_that_no_embedder_has_are_refused(from_text, tmp_path):
+    saved(tmp_path, "qwen3")
+    write_modules(tmp_path, "LogitScore")
+    with pytest.raises(ValueError, match=r"LogitScore.*classifier_from_token"):
+        from_text(tmp_path, runner="pooling")
 
 
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])

@@ -41,6 +41,7 @@ class PoolingIntake:
         self._max_model_len = max_model_len
         self._job_ids = itertools.count()
         self._text_frame = self._pair_frame = BARE
+        self._cut_side = tokenizer.settings.get("truncation_side") if tokenizer else None
         if (pooler := config.model.pooler) is not None and tokenizer is not None:
             if pooler.lower_case:
                 steps = filter(None, [normalizers.Lowercase(), tokenizer.pipeline.normalizer])
@@ -116,7 +117,7 @@ class PoolingIntake:
                 if num_kept is not None and len(token_ids) > num_kept:
                     if second_start is not None:
                         raise ValidationError("A prompt with token_type_ids cannot be truncated. Shorten it yourself.")
-                    token_ids = frame.cut(token_ids, num_kept, tokenization.truncation_side)
+                    token_ids = frame.cut(token_ids, num_kept, tokenization.truncation_side or self._cut_side)
                 if num_skipped or second_start is not None:
                     pooling = Pooling(*pooling[:3], min(num_skipped, len(token_ids) - 1), second_start)
                 jobs.append(self._job(token_ids, pooling, priority, salt))
@@ -138,7 +139,9 @@ class PoolingIntake:
             ids_of = dict(zip(texts, self._encode(texts, add_special_tokens=False), strict=True))
             for index in batch:
                 first, second = (ids_of[text] for text in own[index - batch.start])
-                token_ids, second_start = frame.join(first, second, rules.num_kept, tokenization.truncation_side)
+                token_ids, second_start = frame.join(
+                    first, second, rules.num_kept, tokenization.truncation_side or self._cut_side
+                )
                 pooling = Pooling(*rules.pooling[:3], 0, second_start if has_types else None)
                 jobs.append(self._job(token_ids, pooling, priority, b""))
         except ValidationError as error:
