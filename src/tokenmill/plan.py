@@ -68,6 +68,7 @@ class Speculation:
     costs: StepCosts
     ngram_sizes: tuple[int, int] | None  # the shortest and the longest to look up; None where a model drafts
     draft_context: int = 0  # the positions that a draft model may compute
+    by_head: bool = False  # the model's own multi-token head drafts, and a plan's `draft_steps` are the head's
 
     def length_at(self, batch_size: int) -> int:
         return next(length for size, length in reversed(self.lengths) if size <= batch_size)
@@ -124,6 +125,16 @@ class Limits:
     def in_one_group(self) -> Limits:
         """For a draft model, whose layers all use the first group's table."""
         return replace(self, num_blocks=self.num_pages, windows=(None,), layer_groups=(), strides=(), num_state_slots=0)
+
+    def for_head(self) -> Limits:
+        """For the steps in which a multi-token head drafts, which have one token of each job."""
+        most = min(self.max_num_seqs, self.max_drafts)
+        return replace(self, max_num_seqs=most, max_num_batched_tokens=most, num_adapter_slots=0, speculation=None)
+
+    @property
+    def lookahead(self) -> int:
+        """How many tokens after a block its contents depend on. A multi-token head's keys do on one."""
+        return int(self.speculation is not None and self.speculation.by_head)
 
     @property
     def max_drafts(self) -> int:
@@ -268,6 +279,7 @@ class Plan:
     adapter_slots: dict[bytes, int] = field(default_factory=dict)  # where each adapter of its chunks is to be
     num_drafts: int = 0  # among its tokens
     draft_steps: Sequence[Plan] = ()  # for a draft model, to be run first
+    next_ids: Ints | None = None  # for a multi-token head: the token after each, pending where this very plan draws it
 
     def drawing(self) -> list[Chunk]:
         """For each draw, a chunk that ends just before it."""

@@ -136,10 +136,57 @@ class Device:
         return max(self.drawn[-1 - token_id], 0) if token_id < 0 else token_id
 
 
+class DeviceWithHead(Device):
+    """A state is the tokens up to its own. A slot of the head's cache holds those and the token after them."""
+
+    def __init__(self, limits, model=next_token, draft_model=next_token):
+        super().__init__(limits, model, None)
+        self.head, self.head_slots, self.states_of_draws = draft_model, {}, {}
+
+    def run(self, plan):
+        drafts = []
+        for step in plan.draft_steps:
+            assert 0 < len(step.chunks) == step.num_tokens <= self.limits.for_head().max_num_seqs
+            for chunk in step.chunks:
+                (pending,) = chunk.token_ids
+                token_ids = (*self.states_of_draws[-1 - pending], self.resolve(pending))
+                assert chunk.decoding and len(token_ids) == chunk.end + 1
+                assert len(chunk.blocks) == -(-chunk.end // self.limits.block_size)
+                assert chunk.job.sampling.edits is None or tuple(map(self.resolve, chunk.history)) == token_ids
+                self.head_slots[self.slot(chunk, chunk.start)] = origin(chunk, 0), token_ids
+                self.check_head_keys(chunk, token_ids)
+                draw = self.limits.max_draws + len(drafts)
+                self.states_of_draws[draw], self.drawn[draw] = token_ids, self.head(token_ids)
+                drafts.append(self.drawn[draw])
+        assert len(drafts) == plan.num_drafts <= self.limits.max_drafts
+        for chunk in plan.chunks:  # each run of drafts goes on from its own job's tokens
+            if chunk.num_drafts:
+                before = self.slots[self.slot(chunk, chunk.start - 1)][1]
+                assert self.states_of_draws[-1 - chunk.token_ids[-1]] == (
+                    *before,
+                    *map(self.resolve, chunk.token_ids[:-1]),
+                )
+        result = self.compute(plan)
+        self.follow(plan)
+        return replace(result, draft_ids=drafts)
+
+    def follow(self, plan):
+        places = [(chunk, self.slot(chunk, at)) for chunk in plan.chunks for at in range(chunk.start, chunk.end)]
+        for (chunk, slot), next_id in zip(places, plan.next_ids, strict=True):
+            self.head_slots[slot] = origin(chunk, 0), (*self.slots[slot][1], self.resolve(next_id))
+        for chunk in plan.chunks:
+            self.check_head_keys(chunk, self.head_slots[self.slot(chunk, chunk.end - chunk.num_drafts - 1)][1])
+        self.states_of_draws = dict(enumerate(self.slots[self.slot(each, each.end - 1)][1] for each in plan.drawing()))
+
+    def check_head_keys(self, chunk, token_ids):
+        for position in range(len(token_ids) - 1):
+            assert self.head_slots[self.slot(chunk, position)] == (origin(chunk, 0), token_ids[: position + 2])
+
+
 class Loop:
     def __init__(self, limits, depth=1, **models):
         self.scheduler = SpeculativeScheduler(limits) if limits.speculation else Scheduler(limits)
-        self.device, self.depth = Device(limits, **models), depth
+        self.device, self.depth = (DeviceWithHead if limits.lookahead else Device)(limits, **models), depth
         self.in_flight, self.updates = deque(), []
 
     def step(self):

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.config import draft_model
+from tokenmill.config import draft_model, multi_token
 from tokenmill.config.adapted_model import report_unused_config, with_adapter
 from tokenmill.config.adapter import AdapterFiles, Base
 from tokenmill.config.borrowed import borrowed_config
@@ -52,6 +52,10 @@ class EngineConfig:
     vision: VisionConfig | None = None  # None where images are refused
     why_blind: str = "this model takes only text"
 
+    @property
+    def drafts_by_head(self) -> bool:
+        return self.speculation is not None and self.speculation.method == "mtp"
+
     def require_vision(self, parameter: str) -> VisionConfig:
         if self.vision is None:
             raise ValidationError(f"{parameter} is not supported: {self.why_blind}.", parameter=parameter)
@@ -68,13 +72,15 @@ def resolve(args: EngineArgs) -> EngineConfig:
     check_structured(args)
     speculation = speculative_args(args)
     config = replace(_resolve_model(args), speculation=speculation)
-    check_parallel(args, config.model, has_draft_model=speculation is not None and speculation.method != "ngram")
+    check_parallel(args, config.model, has_draft_model=speculation is not None and speculation.method == "draft_model")
     if speculation is not None and config.model.pooler is not None:
         raise ValidationError(
             "speculative_config is not supported with a pooling model, which draws no tokens; remove it.",
             parameter="speculative_config",
         )
-    if speculation is None or speculation.method == "ngram":
+    if config.drafts_by_head:
+        multi_token.check(config.model, num_stages=args.pipeline_parallel_size)
+    if speculation is None or speculation.method != "draft_model":
         return config
     try:
         draft_args = draft_model.arguments(speculation, args)

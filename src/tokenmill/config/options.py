@@ -222,7 +222,7 @@ class EngineArgs(Arguments):
     speculative_config: dict[str, Any] | None = option(
         kinds.nullable(kinds.MAPPING_OR_JSON),
         None,
-        "Speculative decoding: method (ngram or draft_model), model, num_speculative_tokens and vLLM's other keys.",
+        "Speculative decoding: method (ngram, draft_model or mtp), num_speculative_tokens and vLLM's other keys.",
     )
     spec_method: str | None = _speculative_key(kinds.TEXT, "method")
     spec_model: str | None = _speculative_key(kinds.DRAFTER, "model")

@@ -16,6 +16,7 @@ DEFAULT_NGRAM_SIZE = 5
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _NGRAM_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 _MODEL_KEYS = ("revision", "quantization", "max_model_len", "enforce_eager", "kv_cache_dtype")
+_IDLE_KEYS = {"ngram": _MODEL_KEYS, "draft_model": _NGRAM_KEYS, "mtp": _NGRAM_KEYS + _MODEL_KEYS}
 
 # The engine arguments that stand for a key. Those of the first table also ask for speculation.
 _ASKING = {
@@ -80,10 +81,12 @@ class SpeculativeArgs(Arguments):
     description = "a key of speculative_config"
     vllm_options = _VLLM_KEYS
 
-    method: str | None = option(kinds.TEXT, None, "ngram (or ngram_gpu) or draft_model. Unset: what model implies.")
+    method: str | None = option(
+        kinds.TEXT, None, "ngram (or ngram_gpu), draft_model, or mtp (or qwen3_5_mtp). Unset: what model implies."
+    )
     model: str | None = option(kinds.DRAFTER, None, "The draft model's repository or folder, or [ngram].")
     num_speculative_tokens: int = option(
-        kinds.integer(1, MAX_DRAFT_LENGTH), None, "The most drafts for a request in one step. Required."
+        kinds.integer(1, MAX_DRAFT_LENGTH), None, "The most drafts for a request in one step. Required, or 1 with mtp."
     )
     prompt_lookup_min: int | None = option(kinds.integer(1, 1024), None, "The fewest tokens that must match.")
     prompt_lookup_max: int | None = option(kinds.integer(1, 1024), None, "The longest match that is looked for.")
@@ -115,7 +118,7 @@ class SpeculativeArgs(Arguments):
 
 
 def speculative_args(args: EngineArgs) -> SpeculativeArgs | None:
-    """With `method` settled as "ngram" or "draft_model". None where no speculation is asked for."""
+    """With `method` settled as "ngram", "draft_model" or "mtp". None where no speculation is asked for."""
     keys = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
     given = {name: value for name in _ASKING | _TUNING if (value := getattr(args, name))}
     if not keys and not given.keys() & _ASKING:
@@ -151,14 +154,18 @@ def _check_complete(given: dict[str, Any]) -> None:
 
 
 def _settled(settings: SpeculativeArgs, args: EngineArgs) -> SpeculativeArgs:
-    settings.method = _method(settings)
+    method = settings.method = _method(settings)
+    if method == "mtp":
+        if settings.model not in (None, args.model):
+            raise ValidationError(f"the method 'mtp' uses the model's own head, not {settings.model!r}; remove model.")
+        settings.num_speculative_tokens = settings.num_speculative_tokens or 1
     if settings.num_speculative_tokens is None:
         raise ValidationError(
             "num_speculative_tokens is missing or 0; set it to the most drafts for a step, such as 4."
         )
-    for key in _MODEL_KEYS if settings.method == "ngram" else _NGRAM_KEYS:
+    for key in _IDLE_KEYS[method]:
         if getattr(settings, key) is not None:
-            logger.info("%s of speculative_config is ignored: the method is %s.", key, settings.method)
+            logger.info("%s of speculative_config is ignored: the method is %s.", key, method)
             setattr(settings, key, None)
     shortest, longest = settings.ngram_sizes
     if shortest > longest:
@@ -179,8 +186,10 @@ def _method(settings: SpeculativeArgs) -> str:
         if model not in (None, *_NGRAM_NAMES):
             logger.info("model of speculative_config is ignored: the method is ngram.")
         return "ngram"
+    if method is not None and method.rpartition("_")[2] == "mtp":  # vLLM has a spelling for each family
+        return "mtp"
     if method not in (None, "draft_model"):
-        raise ValidationError(f"the method {method!r} is not supported; set method to 'ngram' or 'draft_model'.")
+        raise ValidationError(f"the method {method!r} is not supported; set method to 'ngram', 'draft_model' or 'mtp'.")
     if model is None:
         raise ValidationError("nothing makes the drafts; set its key model to a draft model, or method to 'ngram'.")
     return "draft_model"

@@ -10,11 +10,13 @@ from tokenmill.errors import ValidationError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.adapters import AdapterBank
 from tokenmill.layers.decoder import Decoder
+from tokenmill.layers.multi_token import MultiTokenHead
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.layers.rotary import Rotary
 from tokenmill.models.building import load_model
 from tokenmill.models.loader import Weights
 from tokenmill.models.pooling_head import read_pooling_head
+from tokenmill.models.qwen3_5_head import build_head
 from tokenmill.parallel import Peers
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, read_adapter
@@ -27,6 +29,7 @@ class Loaded(NamedTuple):
     model: Decoder
     adapters: AdapterSupply | None = None  # if any will be applied at run time
     pooling_head: PoolingHead | None = None
+    multi_token_head: MultiTokenHead | None = None
 
 
 def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers) -> Loaded:
@@ -39,17 +42,20 @@ def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: P
             head = read_pooling_head(config.model, base, config.files, _label_token_ids(config))
             return Loaded(load_model(config.model, base, kernels, rotary, None, peers), pooling_head=head)
         if adapter is None:
-            model = _build(config, base, kernels, rotary, bank, peers)
+            model, supply = _build(config, base, kernels, rotary, bank, peers), None
         else:
             merged = MergedCheckpoint(stored, adapter)
             bank = bank or AdapterBank(kernels, 1, adapter.max_rank, lambda module: _is_left_out(module, merged))
             model = _build(config, merged, kernels, rotary, bank, peers)
             merged.check_used()
-            if merged.unmerged is not None:
-                return Loaded(model, _supply_of_own(config, merged.unmerged, base, bank))
+            supply = None if merged.unmerged is None else _supply_of_own(config, merged.unmerged, base, bank)
+        loaded = Loaded(model, supply)
+        if config.drafts_by_head:
+            weights = Weights(config.model, base, kernels, rotary, None, peers)
+            loaded = loaded._replace(multi_token_head=build_head(model, weights, config.files.source))
     if bank is None or not args.enable_lora:
-        return Loaded(model)
-    return Loaded(model, AdapterSupply(bank.fill, AdapterReader(config, bank, adapter)))
+        return loaded
+    return loaded._replace(adapters=AdapterSupply(bank.fill, AdapterReader(config, bank, adapter)))
 
 
 def _build(

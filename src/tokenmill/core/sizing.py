@@ -9,6 +9,7 @@ import torch
 
 from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.multi_token import head_shape
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import num_ranks
 from tokenmill.core.cache_groups import grouped, key_widths
@@ -117,7 +118,7 @@ def fit_cache(
 ) -> Limits:
     """Sets the numbers of blocks and state slots, and shortens a default context that they could not hold.
 
-    `layouts` are this rank's, and then a draft model's, which has its own part of every page.
+    `layouts` are this rank's, and then a draft model's or a head's, which has its own part of every page.
     """
     args, block_size = config.args, wanted.block_size
     # A stage may have only recurrent layers.
@@ -126,6 +127,9 @@ def fit_cache(
     free, kept_free = budget.left()
     room = free - kept_free - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
     room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
+    if config.drafts_by_head:  # its steps, and the model's hidden states until it has read them
+        room -= step_bytes(head_shape(config.model), wanted.for_head(), kernels, args.tensor_parallel_size)
+        room -= wanted.max_num_batched_tokens * config.model.hidden_size * kernels.activation_dtype.itemsize
     on_cpu = kernels.device.type == "cpu"
     chosen_bytes = args.kv_cache_memory_bytes or (host.cpu_cache_bytes_setting() if on_cpu else None)
     if wanted.num_state_slots:

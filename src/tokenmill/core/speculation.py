@@ -4,6 +4,7 @@ import torch
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.model import ModelConfig
+from tokenmill.config.multi_token import head_shape
 from tokenmill.core.footprint import read_bytes
 from tokenmill.plan import Limits, Speculation, StepCosts
 
@@ -30,8 +31,9 @@ def plan_speculation(
         max_length=longest,
         max_step_drafts=min(limits.max_num_seqs * longest, max(longest, 2 * costs.cheap_tokens)),
         costs=costs,
-        ngram_sizes=None if draft else settings.ngram_sizes,
+        ngram_sizes=settings.ngram_sizes if settings.method == "ngram" else None,
         draft_context=min(settings.max_model_len or limits.max_model_len, draft.model.context_length) if draft else 0,
+        by_head=config.drafts_by_head,
     )
 
 
@@ -40,7 +42,8 @@ def _step_costs(config: EngineConfig, on_gpu: bool, dtype: torch.dtype) -> StepC
         return read_bytes(model, dtype) + (model.num_layers * LAYER_BYTES if on_gpu else 0)
 
     step = step_bytes(config.model)
-    draft_step = min(step_bytes(config.draft.model) / step, MAX_DRAFT_STEP) if config.draft else 0.0
+    drafting = head_shape(config.model) if config.drafts_by_head else config.draft and config.draft.model
+    draft_step = min(step_bytes(drafting) / step, MAX_DRAFT_STEP) if drafting else 0.0
     delay = (PLANNING_BYTES + config.model.num_layers * LAYER_VERIFYING_BYTES) / step if on_gpu else 0.01
     costs = GPU_COSTS if on_gpu else CPU_COSTS
     spread, first, later = _reading_more_experts(config.model, dtype) or (costs.cheap_tokens, 0.0, 0.0)

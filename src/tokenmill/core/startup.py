@@ -10,6 +10,7 @@ import torch
 
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.environment import switch
+from tokenmill.config.multi_token import head_shape
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import Seat, seat_of, stage_layers
 from tokenmill.config.quantisation import describe_quantisation
@@ -32,6 +33,7 @@ from tokenmill.parallel import ALONE, Peers
 from tokenmill.plan import Limits
 from tokenmill.runner.caches import CacheLayout
 from tokenmill.runner.capture_check import replays_correctly
+from tokenmill.runner.multi_token import FollowedRunner, HeadRunner, SelfDraftingRunner
 from tokenmill.runner.runner import Runner
 from tokenmill.runner.speculative import DraftingRunner
 from tokenmill.runner.stage import StageRunner
@@ -85,7 +87,7 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
 def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, wanted: Limits, site: Site) -> Started:
     args, peers = config.args, site.peers
     budget = sizing.MemoryBudget(args, kernels.device, num_sharing(site.seat, site.device), peers.everyone)
-    model, adapters, pooling_head = _load_model(config, kernels, wanted, peers)
+    model, adapters, pooling_head, head = _load_model(config, kernels, wanted, peers)
     if config.model.borrowed is not None:  # only its layers can say which windows they have
         windows = tuple(spec.window for spec in model.attention_specs)
         config = replace(config, model=replace(config.model, windows=windows, num_layers=len(windows)))
@@ -99,6 +101,8 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
     layouts = [CacheLayout(model, config.model, wanted, first_layer)]
     if config.draft and draft_model:
         layouts.append(CacheLayout(draft_model, config.draft.model, wanted.in_one_group()))
+    if head is not None:
+        layouts.append(CacheLayout(head.as_decoder(torch.empty(0)), head_shape(config.model), wanted.in_one_group()))
     fit_cache = partial(sizing.fit_cache, config, wanted, layouts, kernels, cache_dtype, budget)
     dtype = str(kernels.dtype).removeprefix("torch.")
     if pooling_head is not None:
@@ -109,6 +113,9 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
     runner = _new_runner(config, model, kernels, limits, cache_dtype, peers)
     runner.sight = sight
     started = Started(runner, limits, kernels.device.type, dtype, kernels.close, adapters)
+    if head is not None:
+        drafting = HeadRunner(head, config.model, runner, cache_dtype, peers.shards)
+        return started._replace(runner=SelfDraftingRunner(runner, drafting))
     if config.draft is None or draft_model is None:
         return started
     draft_limits = _for_draft_model(limits)
@@ -122,7 +129,8 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
 def _new_runner(
     config: EngineConfig, model: Decoder, kernels: Kernels, limits: Limits, cache_dtype: torch.dtype, peers: Peers
 ) -> Runner:
-    kind = Runner if peers.stages.size == 1 else partial(StageRunner, stages=peers.stages)
+    whole = FollowedRunner if config.drafts_by_head else Runner
+    kind = whole if peers.stages.size == 1 else partial(StageRunner, stages=peers.stages)
     runner = kind(model, config.model, kernels, limits, cache_dtype, peers.shards)
     runner.is_recording = not config.args.enforce_eager and peers.shards.can_be_recorded
     if runner.is_recording and peers.shards.size > 1 and not replays_correctly(runner, peers.everyone):

@@ -1,6 +1,6 @@
 """One step on the device: the body, from token ids to hidden states, then the head, from those to new token ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -117,8 +117,8 @@ class Runner:
         batches = self._inputs.for_groups(batch)
         return model.forward([batches[group] for group in self._groups], self._caches)
 
-    def _run_body(self, body: Callable[[], object], plan: Plan, shape: BodyShape, images: StepImages | None) -> None:
-        (Recorder() if images else self._recorder).run(("body", shape), plan.num_tokens, body)
+    def _recorder_for(self, images: StepImages | None) -> Recorder:
+        return Recorder() if images else self._recorder
 
     def _launch_body(self, plan: Plan, shape: BodyShape, images: StepImages | None) -> Scores:
         chunks = plan.chunks
@@ -141,7 +141,7 @@ class Runner:
         if any(chunk.scored for chunk in chunks):
             scores.add_prompts(chunks, body(), prompt_logits)
         else:
-            self._run_body(body, plan, shape, images)
+            self._recorder_for(images).run(("body", shape), plan.num_tokens, body)
         return scores
 
     def launch_head(self, step: "BegunStep") -> Scores:

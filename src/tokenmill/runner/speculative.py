@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from tokenmill.plan import Plan
 from tokenmill.runner.runner import BegunStep, Runner, StepInFlight
 from tokenmill.runner.transfer import Download
@@ -20,11 +22,14 @@ class DraftingRunner:
     def begin(self, plan: Plan) -> BegunStep:
         if not plan.draft_steps:
             return self.target.begin(plan)
-        drafts, count = self.target.drawn[self.target.limits.max_draws :], 0
+        first = end = self.target.limits.max_draws
         with self.kernels.active():
             for step in plan.draft_steps:
                 draws = self.draft.queue(step)
-                drafts[count : count + len(draws)].copy_(draws)
-                count += len(draws)
-            download = Download([drafts[:count]])  # before the target's padding rows overwrite them
+                self._keep(draws, end)
+                end += len(draws)
+            download = Download([self.target.drawn[first:end]])  # before the target's padding rows overwrite them
         return replace(self.target.begin(plan), drafts=download)
+
+    def _keep(self, draws: Tensor, first: int) -> None:
+        self.target.drawn[first : first + len(draws)].copy_(draws)

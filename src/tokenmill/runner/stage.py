@@ -39,6 +39,6 @@ class StageRunner(Runner):
             hidden = self._forward(self._inputs.batch(shape)[0], images)
             self.kernels.take_rows(hidden, self._every_token[: shape.tokens], outgoing[: shape.tokens])
 
-        self._run_body(body, plan, shape, images)
+        self._recorder_for(images).run(("body", shape), plan.num_tokens, body)
         self._stages.send_on(outgoing[: plan.num_tokens])
         return BegunStep(self, (), 1, shape.routed, Scores(self.kernels, self._vocab_size))

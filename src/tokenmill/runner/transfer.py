@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 
@@ -13,6 +13,12 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
     """A new tensor. torch's allocator keeps the pinned staging memory from reuse until the copy is done."""
     host = torch.from_numpy(np.array(values, dtype))
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def upload_into(buffer: Tensor, values: NDArray[Any]) -> None:
+    """Fills its first rows. What follows them stays as it was."""
+    host = torch.from_numpy(values)
+    buffer[: len(host)].copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=True)
 
 
 class Download:

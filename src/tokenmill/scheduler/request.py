@@ -14,7 +14,7 @@ class Request:
     once a planned step stores their keys and values. Scheduling closes the gap between the tokens and the computed.
     """
 
-    def __init__(self, job: Job, arrival: int, switch_length: int | None = None) -> None:
+    def __init__(self, job: Job, arrival: int, switch_length: int | None = None, lookahead: int = 0) -> None:
         self.job = job
         self.rank = (job.priority, arrival)  # the lowest is served first and preempted last
         self.token_ids = array("i", array("I", job.prompt_token_ids).tobytes())  # the known ones; "I" converts faster
@@ -30,6 +30,7 @@ class Request:
         self._num_prompt = len(job.prompt_token_ids)
         self._max_length = self._num_prompt + job.max_tokens
         self._switch_length = switch_length
+        self._lookahead = lookahead
         # Nothing follows a token that brings it to this length: it ends there, or must first turn long.
         self._halt_length = min(self._max_length, switch_length + 1) if switch_length else self._max_length
         self._hashes: list[bytes] = []
@@ -45,6 +46,11 @@ class Request:
     @property
     def has_begun(self) -> bool:
         return self._first_admission is not None
+
+    @property
+    def num_hashable(self) -> int:
+        """A block that ends here or before has a hash, which also covers the tokens of `Limits.lookahead`."""
+        return len(self.token_ids) - self._lookahead
 
     @property
     def num_undrawn(self) -> int:
@@ -85,7 +91,7 @@ class Request:
         hashes = self._hashes
         for start in range(len(hashes) * block_size, count * block_size, block_size):
             parent = hashes[-1] if hashes else self._root_hash()
-            content = self.token_ids[start : start + block_size].tobytes()
+            content = self.token_ids[start : start + block_size + self._lookahead].tobytes()
             if images := self.job.images:
                 first, last = (bisect_left(images, at, key=itemgetter(0)) for at in (start, start + block_size))
                 content += b"".join([b"%d:%b" % (at, image.digest) for at, image in images[first:last]])

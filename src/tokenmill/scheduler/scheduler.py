@@ -43,7 +43,9 @@ class Scheduler:
         )
 
     def add(self, job: Job) -> None:
-        request = self._requests[job.id] = Request(job, self._num_arrivals, self.limits.switch_length)
+        request = self._requests[job.id] = Request(
+            job, self._num_arrivals, self.limits.switch_length, self.limits.lookahead
+        )
         self._num_arrivals += 1
         heapq.heappush(self._waiting, request)
 
@@ -184,7 +186,7 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         """Offers the prefix cache each block whose tokens are all known and computed."""
-        num_full = min(request.num_computed, len(request.token_ids)) // self.limits.block_size
+        num_full = min(request.num_computed, request.num_hashable) // self.limits.block_size
         if num_full > request.num_published and self.limits.prefix_caching:
             self._tables.publish(request, range(request.num_published, num_full))
             request.num_published = num_full

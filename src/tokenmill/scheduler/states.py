@@ -131,7 +131,7 @@ class StateTables(BlockTables):
 
     def withdraw(self, request: Request) -> None:
         super().withdraw(request)
-        track, depth = self._tracks[request], min(request.num_computed, len(request.token_ids)) // self._block_size
+        track, depth = self._tracks[request], min(request.num_computed, request.num_hashable) // self._block_size
         self.slots.release([slot for _, slot in track.unpublished])
         track.unpublished = []
         for block_hash in request.block_hashes(depth, self._block_size):
@@ -195,7 +195,7 @@ class StateTables(BlockTables):
         track = self._tracks[request]
         self.slots.release(track.read)
         track.read = []
-        while track.unpublished and track.unpublished[0][0] * self._block_size <= len(request.token_ids):
+        while track.unpublished and track.unpublished[0][0] * self._block_size <= request.num_hashable:
             depth, slot = track.unpublished.pop(0)
             if self._is_in_reply(request, depth):
                 if track.reply_depth:

@@ -10,6 +10,7 @@ from tests.core.ranks import sabotage
 from tests.core.test_adapter_as_model import dequantised_copy
 from tests.core.test_adapters import KINDS, SCORED, Tuned, assert_match, generate
 from tests.core.test_structured import mixed_batch, replies, worded_checkpoint
+from tests.multi_token import WithHead
 from tests.weights.quantised_checkpoints import FIXTURES, NAMES
 from tokenmill import SamplingParams
 from tokenmill.errors import ModelError
@@ -154,6 +155,15 @@ def test_speculation(make_llm, make_ranks, tiny_llama, method, shards, stages):
     repeating = [{"prompt_token_ids": [5, 6, 7] * 9}], SamplingParams(**GREEDY, allowed_token_ids=[5])
     assert_same(llm.generate(*repeating), alone.generate(*repeating))
     assert llm._local._engine.scheduler.load().drafts.num_accepted > 0
+
+
+def test_a_multi_token_head_is_sharded_too(make_llm, make_ranks, tmp_path):
+    folder = WithHead("qwen3_5_text", tmp_path, often_right=True).folder
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "async_scheduling": False}
+    llm, alone = make_ranks(folder, 2, **drafting), make_llm(folder, **drafting)
+    assert_same(run(llm), run(alone))
+    counts, expected = (each._local._engine.scheduler.load().drafts for each in (llm, alone))
+    assert counts == expected and counts.num_accepted > 0
 
 
 @pytest.mark.parametrize(("shards", "stages", "drafts"), [(2, 1, 3), (2, 2, 0)])

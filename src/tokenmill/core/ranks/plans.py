@@ -31,6 +31,7 @@ class _Step(msgspec.Struct, array_like=True):
     num_tokens: int
     adapter_slots: list[tuple[bytes, int]]
     num_drafts: int
+    next_ids: bytes | None
 
 
 class FlatPlan(msgspec.Struct, array_like=True):
@@ -69,7 +70,8 @@ def _flat_step(plan: Plan) -> _Step:
         )
         for job, start, token_ids, blocks, decoding, samples, history, scored, drafts, long, states in plan.chunks
     ]
-    return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts)
+    next_ids = None if plan.next_ids is None else plan.next_ids.tobytes()
+    return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts, next_ids)
 
 
 class Expander:
@@ -91,4 +93,5 @@ class Expander:
             )
             for job_id, start, ids, blocks, decoding, samples, history, first, stop, drafts, long, states in step.chunks
         ]
-        return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps)
+        next_ids = None if step.next_ids is None else array("i", step.next_ids)
+        return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps, next_ids)

@@ -2,18 +2,18 @@
 
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokenmill.plan import Chunk, Ints, Job, Limits, Plan, Speculation, pending_token
 from tokenmill.scheduler.request import Request
-from tokenmill.scheduler.speculation.drafter import Drafter, Offer
+from tokenmill.scheduler.speculation.drafter import Drafter, Offer, for_drafting
 
 ODDS = 4.0  # a draft model is chosen for agreeing with its target
 
 
 @dataclass(slots=True)
 class _Progress:
-    job: Job  # without the logprobs; with the same seed, so that both models draw with the same noise
+    job: Job
     num_computed: int = 0  # by the draft model
 
 
@@ -35,8 +35,7 @@ class ModelDrafter(Drafter):
 
     def offer(self, request: Request, most: int) -> Offer | None:
         if request not in self._progress:
-            job = request.job
-            self._progress[request] = _Progress(replace(job, sampling=replace(job.sampling, logprobs=None)))
+            self._progress[request] = _Progress(for_drafting(request.job))
         length = min(most, self._context - request.num_computed + 1)
         if length < 1:
             return None

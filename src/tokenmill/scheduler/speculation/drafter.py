@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from tokenmill.plan import Chunk, Ints, Plan
+from tokenmill.plan import Chunk, Ints, Job, Plan
 from tokenmill.scheduler.request import Request
 
 
@@ -31,9 +32,18 @@ class Drafter(ABC):
         Returns the drafts, and the plan's `draft_steps`, whose draws they may name. It may leave a request out.
         """
 
+    def completed(self, plan: Plan, requests: Mapping[int, Request]) -> Plan:
+        """Sees every plan last, with drafts or without, and may add what its side of the device needs."""
+        return plan
+
     def verified(self, request: Request) -> None:  # noqa: B027
         """The request has taken in the accepted drafts."""
 
     @abstractmethod
     def forget(self, request: Request) -> None:
         """The request has given up its blocks."""
+
+
+def for_drafting(job: Job) -> Job:
+    """Without the logprobs; with the same seed, so that a draft has the noise of the draw that verifies it."""
+    return replace(job, sampling=replace(job.sampling, logprobs=None))

@@ -7,12 +7,13 @@ token that a step of its own would have given, greedy or not, and so is the firs
 from collections import defaultdict
 from dataclasses import replace
 
-from tokenmill.plan import Chunk, DraftCounts, Ints, Limits, Load, Plan, StepResult, TokenScore, Update
+from tokenmill.plan import Chunk, DraftCounts, Ints, Limits, Load, Plan, Speculation, StepResult, TokenScore, Update
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation.backoff import Acceptance, best_lengths
 from tokenmill.scheduler.speculation.draft_model import ModelDrafter
 from tokenmill.scheduler.speculation.drafter import Drafter
+from tokenmill.scheduler.speculation.multi_token import HeadDrafter
 from tokenmill.scheduler.speculation.ngram import NgramDrafter
 
 
@@ -29,8 +30,7 @@ class SpeculativeScheduler(Scheduler):
         super().__init__(limits)
         assert limits.speculation is not None
         speculation = self._speculation = limits.speculation
-        sizes = speculation.ngram_sizes
-        self._drafter: Drafter = NgramDrafter(*sizes) if sizes else ModelDrafter(limits, speculation)
+        self._drafter = _new_drafter(limits, speculation)
         self._acceptances: defaultdict[Request, dict[float, Acceptance]] = defaultdict(dict)  # by the offer's odds
         self._verifying: dict[Request, Acceptance] = {}  # those with drafts in flight
         self._counts = counts or DraftCounts.zero(speculation.max_length)
@@ -40,7 +40,10 @@ class SpeculativeScheduler(Scheduler):
 
     def plan(self) -> Plan | None:
         plan = None if self._verifying else super().plan()
-        if plan is None or plan.num_tokens >= self._speculation.costs.cheap_tokens:
+        return None if plan is None else self._drafter.completed(self._with_drafts(plan), self._requests)
+
+    def _with_drafts(self, plan: Plan) -> Plan:
+        if plan.num_tokens >= self._speculation.costs.cheap_tokens:
             return plan
         if self.limits.num_stages > 1 and len(plan.chunks) < len(self._running):
             return plan  # the others are to keep the pipeline full
@@ -143,6 +146,12 @@ class SpeculativeScheduler(Scheduler):
         super()._release(request, poisoned=poisoned)
         self._drafter.forget(request)
         self._acceptances.pop(request, None)
+
+
+def _new_drafter(limits: Limits, speculation: Speculation) -> Drafter:
+    if speculation.ngram_sizes:
+        return NgramDrafter(*speculation.ngram_sizes)
+    return HeadDrafter(limits) if speculation.by_head else ModelDrafter(limits, speculation)
 
 
 def _joined(updates: list[Update]) -> list[Update]:
