@@ -52,6 +52,7 @@ class Start(Message):
     draft: "Start | None"
     replica: int
     vision: VisionConfig | None
+    why_blind: str
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Start":
@@ -60,7 +61,7 @@ class Start(Message):
         speculation = vars(config.speculation) if config.speculation else None
         draft = cls.of(config.draft) if config.draft else None
         shape = (config.model, config.files, config.tokenizer_folder, config.generation, config.adapter)
-        return cls(arguments, *shape, speculation, draft, config.replica, config.vision)
+        return cls(arguments, *shape, speculation, draft, config.replica, config.vision, config.why_blind)
 
     def config(self) -> EngineConfig:
         args, speculation = (
@@ -69,7 +70,7 @@ class Start(Message):
         )
         draft = self.draft.config() if self.draft else None
         shape = (self.model, self.files, self.tokenizer_folder, self.generation, self.adapter)
-        return EngineConfig(args, *shape, speculation, draft, self.replica, self.vision)
+        return EngineConfig(args, *shape, speculation, draft, self.replica, self.vision, self.why_blind)
 
 
 class Add(Message):
