@@ -1,9 +1,22 @@
 """Fixtures and markers that every part of the suite shares."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 
 import pytest
+
+from tokenmill.config.host import nvidia_card_visible
+
+if not nvidia_card_visible():  # before any test module brings Triton in, as sentence-transformers does
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish() -> None:
+    """With a worker on every core, torch's own threads would only spin for each other."""
+    if "PYTEST_XDIST_WORKER" in os.environ and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

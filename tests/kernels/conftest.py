@@ -1,6 +1,5 @@
 """Every tuned path that this machine can run. Without a GPU, Triton's kernels run in its interpreter."""
 
-import os
 import warnings
 from dataclasses import replace
 from importlib.util import find_spec
@@ -10,9 +9,6 @@ import torch
 
 from tests.kernels.cards import OLDER_CARDS
 from tokenmill.kernels.cpu.library import runnable_variants
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
