@@ -42,9 +42,9 @@ IN_FLOATS = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 
 
 def round_to_fp8(_, arguments):
-    (inputs,) = arguments
+    inputs, *others = arguments
     scales = inputs.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
-    return ((inputs / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs.dtype)
+    return ((inputs / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs.dtype), *others
 
 
 def check_accuracy(llm, device, exact, matrices, with_fp8_inputs=()):
@@ -149,7 +149,9 @@ def test_fp8_in_the_tensors_that_hold_all_experts(make_llm, device, tmp_path):
     plain = tiny_checkpoint("mixtral", tmp_path / "plain")
     stacks = load_oracle(plain).state_dict()
     folder, twin = fp8_in_blocks(plain, stacks, tmp_path, endings=("gate_up_proj", "down_proj"))
-    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, load_oracle(twin), {})
+    exact = load_oracle(twin)
+    experts = [name for name, _ in exact.named_modules() if name.endswith(".experts")]
+    check_accuracy(make_llm(folder, dtype="bfloat16", **SMALL), device, exact, {}, with_fp8_inputs=experts)
 
 
 def test_mxfp4_is_what_transformers_dequantises_it_to(make_llm, device, tmp_path, log_lines):
