@@ -72,6 +72,19 @@ def test_a_preempted_prompt_gets_its_images_again(seeing, start, monkeypatch, ca
     assert llm._local._engine.scheduler.num_preemptions
 
 
+def test_a_whole_image_has_room_beside_those_who_decode(seeing, start):
+    llm = start(seeing("gemma4_ahead"), max_num_batched_tokens=19)
+    limits = llm._local._engine.scheduler.limits
+    assert limits.max_num_batched_tokens >= limits.whole_image_tokens + limits.max_num_seqs - 1 > 19
+
+
+def test_a_picture_with_more_rows_than_the_tower_has_positions_is_refused(seeing, start):
+    llm = start(seeing("gemma4"))
+    with pytest.raises(ValidationError, match="1 by 199 pixels is too long and thin"):
+        llm.generate(prompt("<image>?", WIDE.resize((1, 199))), PARAMS)
+    checked(seeing("gemma4"), llm, [ONE])
+
+
 def test_an_image_is_encoded_once_and_not_at_all_within_a_cached_prefix(seeing, start, encoded, monkeypatch):
     model = seeing("idefics3")
     llm = start(model, max_num_batched_tokens=7)

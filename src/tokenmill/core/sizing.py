@@ -45,9 +45,9 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
             logger.info("max_num_batched_tokens is raised to %d, since a prompt may not be cut into chunks.", length)
         tokens = length
     whole_image = min(config.vision.max_tokens, length) if config.vision and config.model.looks_ahead else 0
-    if tokens < whole_image:
-        logger.info("max_num_batched_tokens is raised to %d, since an image may not be cut into chunks.", whole_image)
-        tokens = whole_image
+    if whole_image and tokens < whole_image + sequences - 1:  # or it would wait for all who decode before it
+        tokens = whole_image + sequences - 1
+        logger.info("max_num_batched_tokens is raised to %d, since an image may not be cut into chunks.", tokens)
     num_blocks = sequences * -(-length // block_size)
     switches = args.enable_prefix_caching, args.enable_chunked_prefill
     limits = Limits(length, sequences, tokens, num_blocks, block_size, *switches, whole_image_tokens=whole_image)

@@ -61,7 +61,7 @@ class Expander:
         if num_placeholders != num_pictures:
             name = self._tokenizer.token_text(self._vision.placeholder)
             remedy = (
-                "That token is reserved for images, so remove it from the text, or send an image for each."
+                "That token is reserved for images. Write it once for each, unexpanded, and nowhere else."
                 if num_placeholders > num_pictures
                 else "Write one for each image, or use a chat template that does."
             )

@@ -1,6 +1,7 @@
 """What each family's image processor makes of a picture, and where that goes among the prompt's tokens."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from tokenmill.config.image_settings import VisionFamily
 from tokenmill.config.vision import VisionConfig
+from tokenmill.errors import ValidationError
 from tokenmill.plan import Image
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -53,6 +55,11 @@ def _gemma4(processor: Any, picture: Any, vision: VisionConfig) -> list[Piece]:
     assert vision.brackets is not None
     made = processor([picture], **_UNSCALED)
     columns, rows = made["image_position_ids"][0].max(axis=0) + 1
+    if max(rows, columns) > json.loads(vision.config_json)["vision_config"].get("position_embedding_size", 10240):
+        raise ValidationError(
+            f"An image of {picture.width} by {picture.height} pixels is too long and thin for this model. Crop it.",
+            parameter="multi_modal_data",
+        )
     patches, pool = made["pixel_values"][0, : rows * columns], processor.pooling_kernel_size
     image = _image(processor, patches.reshape(-1, 3, 1), rows // pool, columns // pool)
     return [vision.brackets[0], image, vision.brackets[1]]
