@@ -83,7 +83,7 @@ def compile_quantised_and_adapted(kernels):
 
 
 def compile_experts(kernels):
-    kernels.logits = lambda x, router: torch.zeros(len(x), router.outputs)  # cuBLAS's, which needs a card
+    kernels.logits = lambda x, router, norm: torch.zeros(len(x), router.outputs)  # cuBLAS's, which needs a card
 
     def stack(outputs, inputs, code, **options):
         shape = (8 * outputs, inputs)
