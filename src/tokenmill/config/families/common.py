@@ -23,6 +23,7 @@ ACTIVATIONS = kinds.choice(
 )
 _DTYPES = kinds.choice("bfloat16", "float16", "float32", float64="float32", half="float16", float="float32")
 LAYERS = kinds.integer(1, 4096)
+GEMMA_POSITIONS = 131072
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -73,6 +74,31 @@ def rotary_decoder(
         windows=(None,) * layers,
         rotary=rotary,
         gated_mlp=True,
+    )
+
+
+def gemma_decoder(config: Entries, family: str, *, vocab_size: int, layers: int, theta: float = 10000.0) -> ModelConfig:
+    """The entries and defaults that every Gemma has."""
+    model = rotary_decoder(
+        config,
+        family,
+        vocab_size=vocab_size,
+        intermediate_size=9216,
+        max_positions=GEMMA_POSITIONS,
+        hidden_size=2304,
+        layers=layers,
+        heads=8,
+        kv_heads=4,
+        head_size=256,
+        activation="gelu_tanh",
+        activation_key="hidden_activation",
+        theta=theta,
+    )
+    return replace(
+        model,
+        tie_word_embeddings=config.switch("tie_word_embeddings", True),
+        attention_bias=config.switch("attention_bias", False),
+        logit_cap=config.get("final_logit_softcapping", kinds.POSITIVE_NUMBER),
     )
 
 

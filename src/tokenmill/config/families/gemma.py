@@ -4,44 +4,25 @@ from dataclasses import replace
 
 from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
-from tokenmill.config.families.common import layer_windows, rotary_decoder, window_size
+from tokenmill.config.families.common import GEMMA_POSITIONS, gemma_decoder, layer_windows, window_size
 from tokenmill.config.model import ModelConfig, RotaryConfig
 from tokenmill.config.rotary import WINDOW_SCALING, WINDOW_THETA, read_rotary
-
-_MAX_POSITIONS = 131072
 
 
 def gemma3_text(config: Entries) -> ModelConfig:
     config.require_neutral("use_bidirectional_attention", False)
-    model = rotary_decoder(
-        config,
-        "gemma3_text",
-        vocab_size=262208,
-        intermediate_size=9216,
-        max_positions=_MAX_POSITIONS,
-        hidden_size=2304,
-        layers=26,
-        heads=8,
-        kv_heads=4,
-        head_size=256,
-        activation="gelu_tanh",
-        activation_key="hidden_activation",
-        theta=1e6,
-    )
+    model = gemma_decoder(config, "gemma3_text", vocab_size=262208, layers=26, theta=1e6)
     assert model.rotary is not None
-    context_length = config.count("max_position_embeddings", _MAX_POSITIONS)  # Gemma's includes the scaling
+    context_length = config.count("max_position_embeddings", GEMMA_POSITIONS)  # Gemma's includes the scaling
     period = config.count("sliding_window_pattern", 6)
     slides = [(layer + 1) % period != 0 for layer in range(model.num_layers)]
     return replace(
         model,
         context_length=context_length,
-        tie_word_embeddings=config.switch("tie_word_embeddings", True),
         windows=layer_windows(config, window_size(config, 4096), slides),
         rotary=_with_window_layers(config, model.rotary, context_length),
-        attention_bias=config.switch("attention_bias", False),
         score_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
         score_cap=config.get("attn_logit_softcapping", kinds.POSITIVE_NUMBER),
-        logit_cap=config.get("final_logit_softcapping", kinds.POSITIVE_NUMBER),
         fits_float16=False,
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
-from tokenmill.config.families.common import layer_windows, read_experts, rotary_decoder, window_size
+from tokenmill.config.families.common import gemma_decoder, layer_windows, read_experts, window_size
 from tokenmill.config.model import ExpertsConfig, ModelConfig, RotaryConfig
 from tokenmill.config.rotary import FIXED_SCALINGS, WINDOW_SCALING, WINDOW_THETA, read_rotary
 
@@ -15,20 +15,8 @@ _ROTARY_KEYS = ("rope_theta", *_FULL_ROTARY)
 
 def gemma4_text(config: Entries) -> ModelConfig:
     config.require_neutral("use_bidirectional_attention", "vision")
-    model = rotary_decoder(
-        config.with_values({key: value for key, value in config.values.items() if key not in _ROTARY_KEYS}),
-        "gemma4_text",
-        vocab_size=262144,
-        intermediate_size=9216,
-        max_positions=131072,
-        hidden_size=2304,
-        layers=30,
-        heads=8,
-        kv_heads=4,
-        head_size=256,
-        activation="gelu_tanh",
-        activation_key="hidden_activation",
-    )
+    unrotated = config.with_values({key: value for key, value in config.values.items() if key not in _ROTARY_KEYS})
+    model = gemma_decoder(unrotated, "gemma4_text", vocab_size=262144, layers=30)
     slides = [(layer + 1) % 6 != 0 for layer in range(model.num_layers)]
     windows = (*layer_windows(config, window_size(config, 512), slides)[:-1], None)  # whatever the last one's type says
     model = replace(model, windows=windows, keys_as_values=config.switch("attention_k_eq_v", False))
@@ -42,9 +30,6 @@ def gemma4_text(config: Entries) -> ModelConfig:
         layer_inputs=_layer_inputs(config, model),
         looks_ahead=config.get("use_bidirectional_attention") == "vision",
         widens_sharers=config.switch("use_double_wide_mlp", False),
-        tie_word_embeddings=config.switch("tie_word_embeddings", True),
-        attention_bias=config.switch("attention_bias", False),
-        logit_cap=config.get("final_logit_softcapping", kinds.POSITIVE_NUMBER),
     )
 
 

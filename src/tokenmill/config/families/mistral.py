@@ -1,6 +1,7 @@
 """Mistral and Mixtral."""
 
 from dataclasses import replace
+from functools import partial
 
 from tokenmill.config.entries import Entries
 from tokenmill.config.families.common import (
@@ -12,27 +13,18 @@ from tokenmill.config.families.common import (
 )
 from tokenmill.config.model import ModelConfig
 
+_decoder = partial(rotary_decoder, vocab_size=32000, intermediate_size=14336, max_positions=131072, kv_heads=8)
+
 
 def mistral(config: Entries) -> ModelConfig:
-    model = rotary_decoder(
-        config, "mistral", vocab_size=32000, intermediate_size=14336, max_positions=131072, kv_heads=8
-    )
+    model = _decoder(config, "mistral")
     window = window_size(config, 4096)
     # With layer_types, transformers takes it for Ministral, which differs in nothing else.
     return replace(model, windows=layer_windows(config, window, [window is not None] * model.num_layers))
 
 
 def mixtral(config: Entries) -> ModelConfig:
-    model = rotary_decoder(
-        config,
-        "mixtral",
-        vocab_size=32000,
-        intermediate_size=14336,
-        max_positions=131072,
-        kv_heads=8,
-        norm_eps=1e-5,
-        theta=1e6,
-    )
+    model = _decoder(config, "mixtral", norm_eps=1e-5, theta=1e6)
     return replace(
         model,
         windows=uniform_windows(config, window_size(config, None), model.num_layers),
