@@ -1,5 +1,6 @@
 """Drafts by Qwen3.5's own head are the reference's, and change no output."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -20,8 +21,11 @@ from tests.core.test_structured import mixed_batch
 from tests.multi_token import Head, WithHead
 from tests.text import vocabularies
 from tokenmill import SamplingParams
+from tokenmill.core import warm_up
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.lora.request import LoRARequest
+from tokenmill.plan import StepCosts
+from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
 from tokenmill.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.usefixtures("free_drafts")
@@ -95,6 +99,25 @@ def test_every_kind_of_request_gets_the_same_bits(make_llm, able, options):
         assert results(llm, *every_kind_of_request()) == expected
     drafted, accepted = drafted_and_accepted(llm)
     assert drafted / 4 < accepted < drafted - 50
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_model_len": 96}, TIGHT, {"max_model_len": 2}], ids=["roomy", "tight", "least"]
+)
+def test_a_warm_up_has_the_head_draft_at_every_size_and_leaves_no_trace(make_llm, able, monkeypatch, options):
+    llm = make_llm(able.folder, deterministic=True, **MTP, **options)
+    engine, steps, request = llm._local._engine, [], (random_prompts([1]), GREEDY)
+    expected, queue, limits = results(llm, *request), engine.runner.draft.queue, engine.scheduler.limits
+    never_pays = replace(limits.speculation, costs=StepCosts(cheap_tokens=0, cheap_token=9, dear_token=9))
+    engine.scheduler = SpeculativeScheduler(replace(limits, speculation=never_pays))
+    monkeypatch.setattr(engine.runner.draft, "queue", lambda plan: steps.append(plan) or queue(plan))
+    monkeypatch.setattr(warm_up, "BATCH_SIZES", (32, 4, 2, 1))
+    warm_up.warm_up(engine, with_adapters=False, with_masks=False)
+    if options == {"max_model_len": 96}:
+        assert {1, 2, 4, limits.max_num_seqs} <= {len(plan.chunks) for plan in steps}
+        assert max(chunk.start for plan in steps for chunk in plan.chunks) > 80
+    assert engine.scheduler.load() == SpeculativeScheduler(limits).load()
+    assert results(llm, *request) == expected
 
 
 def test_a_sampled_draft_has_the_noise_of_its_draw(make_llm, able):
