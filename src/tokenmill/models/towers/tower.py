@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.vision import VisionConfig
 from tokenmill.errors import ModelError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.borrowed.packed import parameters_on_meta
@@ -41,13 +42,19 @@ class Tower:
             return self.parts.encode(pixels, image.rows, image.columns).to(self.kernels.activation_dtype)
 
 
-def load_tower(config: EngineConfig, kernels: Kernels) -> Tower:
-    assert config.vision is not None
-    values = json.loads(config.vision.config_json)
+def empty_tower(vision: VisionConfig) -> tuple[Parts, int]:
+    """Its modules with no weights, and its `bytes_per_token`."""
+    values = json.loads(vision.config_json)
     values.pop("quantization_config", None)
     theirs = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     with parameters_on_meta():
-        parts = BUILDERS[config.vision.family](theirs)
+        parts = BUILDERS[vision.family](theirs)
+    return parts, parts.patches_per_token * _bytes_per_patch(theirs.vision_config)
+
+
+def load_tower(config: EngineConfig, kernels: Kernels) -> Tower:
+    assert config.vision is not None
+    parts, bytes_per_token = empty_tower(config.vision)
     args = copy.copy(config.args)
     args.use_tqdm_on_load = False
     with open_checkpoint(replace(config, args=args), torch.device("cpu")) as checkpoint:
@@ -56,7 +63,7 @@ def load_tower(config: EngineConfig, kernels: Kernels) -> Tower:
             if name == "vision_model" and kernels.device.type == "cpu":
                 module.add_module("encoder", FusedEncoder(module.encoder, weights / "encoder"))
             weights.fill(module.eval())
-    return Tower(parts, kernels, parts.patches_per_token * _bytes_per_patch(theirs.vision_config))
+    return Tower(parts, kernels, bytes_per_token)
 
 
 def _prefix_of(module: str, checkpoint: Checkpoint, source: str) -> str:
