@@ -5,7 +5,7 @@ import re
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import tiny_model, write_checkpoint
 from tests.weights.quantised_checkpoints import FIXTURES, LAYER, matrices_of
@@ -78,3 +78,48 @@ def mxfp4(folder, **overrides):
         quantised |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         plain[name] = convert_moe_packed_tensors(blocks, scales).float().cpu()
     return _pair(folder, model.config, quantised, plain, {"quant_method": "mxfp4"})
+
+
+def _words(codes):
+    """int32 [rows, columns / 8], from codes of 4 bits with the first in the lowest."""
+    return (codes.long().unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
+
+
+def _rounded(weight, method):
+    """A module's stored tensors, and the weight that they stand for. Scales are powers of two, so it is exact."""
+    groups = weight.unflatten(1, (-1, 16))
+    if method == "fp8":
+        scale = (weight.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2()
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+    scales = (groups.abs().amax(2) / 7).log2().ceil().exp2()
+    steps = (groups / scales[..., None]).round()
+    codes, plain = steps.flatten(1) + 8, (steps * scales[..., None]).flatten(1)
+    if method == "compressed-tensors":
+        return {"weight_packed": _words(codes), "weight_scale": scales}, plain
+    interleaved = codes.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)
+    return {"qweight": _words(interleaved), "qzeros": _words(torch.full_like(scales.T, 8)), "scales": scales.T}, plain
+
+
+_IN_GROUPS = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 16}}
+_SETTINGS = {
+    "fp8": {"activation_scheme": "dynamic"},
+    "awq": {"bits": 4, "group_size": 16},
+    "compressed-tensors": {"format": "pack-quantized", "config_groups": {"group_0": _IN_GROUPS}},
+}
+
+
+def quantise_in_place(model, folder, method, is_wanted, kind=torch.nn.Linear):
+    """Rewrites the model's checkpoint in `folder`, and makes the model its twin. Returns the modules' names."""
+    tensors, chosen = model.state_dict(), []
+    for name, module in model.named_modules():
+        if isinstance(module, kind) and name != "lm_head" and is_wanted(name):
+            outputs, inputs = module.weight.shape
+            if outputs % 8 == inputs % 16 == 0:
+                stored, module.weight.data = _rounded(tensors.pop(f"{name}.weight"), method)
+                tensors |= {f"{name}.{part}": tensor for part, tensor in stored.items()}
+                chosen.append(name)
+    save_file({name: each.contiguous().clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    settings = {"quantization_config": {"quant_method": method} | _SETTINGS[method]}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    return chosen

@@ -9,10 +9,13 @@ import torch
 import transformers
 
 from tests.conftest import downloaded
+from tests.core.quantised_twins import quantise_in_place
 from tests.seeing import CASES, PLACEHOLDER, Seeing, photos, prompt
 from tokenmill import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from tokenmill.api.images import expansion
 from tokenmill.api.images.layouts import processor_class
-from tokenmill.errors import ValidationError
+from tokenmill.config.adapter_names import is_for_images
+from tokenmill.errors import ModelError, ValidationError
 from tokenmill.lora_request import LoRARequest
 from tokenmill.models.towers.tower import Tower
 from tokenmill.runner import images
@@ -113,6 +116,43 @@ def test_a_requests_processor_settings_beat_the_engines(seeing, start, case, of_
     model.check(prompt(text, TALL, **of_engine), plain)
     model.check(prompt(text, TALL, **of_request), changed)
     assert len(plain.prompt_token_ids) != len(changed.prompt_token_ids)
+
+
+def test_the_engines_settings_for_video_are_said_to_have_no_effect(seeing, start, log_lines):
+    model, clips = seeing("qwen3_5"), {"fps": 2, "videos_kwargs": {"size": {"longest_edge": 469762048}}}
+    llm = start(model, mm_processor_kwargs=clips | {"max_pixels": 100**2})
+    assert any("no effect" in line and line.endswith(": fps, videos_kwargs.") for line in log_lines)
+    model.check(prompt(ONE["prompt"], WIDE, max_pixels=100**2), *llm.generate(ONE, PARAMS, use_tqdm=False))
+    with pytest.raises(ValidationError, match="'fsp' is not among"):
+        start(model, mm_processor_kwargs={"fsp": 2})
+
+
+def test_a_prompt_is_tokenized_beyond_the_context_and_up_to_a_limit(seeing, start, monkeypatch):
+    intake = start(seeing("qwen3_5"), max_model_len=16)._local.intake
+    assert intake.tokenize(TWO, add_special_tokens=True) == seeing("qwen3_5").inputs(TWO)["input_ids"][0].tolist()
+    monkeypatch.setattr(expansion, "MAX_COUNTED_TOKENS", 50)
+    with pytest.raises(ValidationError, match="images have more than 50 tokens"):
+        intake.tokenize(TWO, add_special_tokens=True)
+
+
+@pytest.mark.parametrize("with_tower", [False, True], ids=["decoder", "tower too"])
+@pytest.mark.parametrize(
+    ("case", "method"), [("idefics3", "awq"), ("qwen3_5", "fp8"), ("gemma4", "compressed-tensors")]
+)
+def test_a_quantised_checkpoint_sees_as_transformers_does_with_its_rounded_weights(
+    start, tmp_path, case, method, with_tower
+):
+    model = Seeing(case, tmp_path)
+    modules = quantise_in_place(model.model, tmp_path, method, lambda name: with_tower or not is_for_images(name))
+    assert {is_for_images(name) for name in modules} == {False, with_tower}
+    checked(model, start(model), [ONE, NONE], tolerance=5e-3)
+
+
+def test_a_quantised_tensor_of_a_tower_that_is_no_linear_layers_is_refused_by_name(start, tmp_path):
+    model = Seeing("idefics3", tmp_path)
+    quantise_in_place(model.model, tmp_path, "fp8", lambda name: "position_embedding" in name, torch.nn.Embedding)
+    with pytest.raises(ModelError, match=r"position_embedding\.weight' of .* is quantised, which only a linear"):
+        start(model)
 
 
 @pytest.mark.parametrize("case", ["idefics3", "qwen3_5", "gemma4_ahead"])

@@ -98,6 +98,20 @@ def test_in_messages_and_their_results(vision_server, seen, host, red):
     assert count == reply.usage.input_tokens + (reply.usage.cache_read_input_tokens or 0)
 
 
+def test_a_prompt_that_is_too_long_to_run_is_still_counted(vision_server, red):
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(red).decode()}
+    limit = vision_server.ask("/tokenize", {"prompt": ""}).json()["max_model_len"]
+    words = text("a b " * limit)
+    body = asking(words, image_part(red), image_part(red))
+    assert "maximum context length" in vision_server.ask(CHAT, body).json()["error"]["message"]
+    tokens = vision_server.ask("/tokenize", body).json()["tokens"]
+    assert len(tokens) > limit
+    assert f"a b {RED}{RED}" in vision_server.ask("/detokenize", {"tokens": tokens}).json()["prompt"]
+    messages = [{"role": "user", "content": [words, *[{"type": "image", "source": source}] * 2]}]
+    counted = vision_server.ask("/v1/messages/count_tokens", {"model": "", "messages": messages})
+    assert counted.json() == {"input_tokens": len(tokens)}
+
+
 def test_refusals_come_before_any_fetch(vision_server, host, red):
     linked = image_part(f"{host.url}/red")
     for body, words in [

@@ -138,6 +138,15 @@ class Intake:
             requests.append(Request(str(number), prompt.text, rules.params, jobs, arrival_time))
         return requests
 
+    def tokenize(self, given: object, *, add_special_tokens: bool) -> list[int]:
+        """The token ids that `admit` would give a prompt, with its images' among them, however many they are."""
+        ((prompt, token_ids),) = self._with_token_ids([read_prompt(given, may_have_images=True)], add_special_tokens)
+        if not prompt.pictures:
+            return token_ids
+        self._require_vision("multi_modal_data")
+        assert self._expander is not None
+        return self._expander.token_ids(token_ids, prompt.pictures, prompt.processor_changes)
+
     def _constrained(
         self, rules: Rules, token_ids: list[int], thinking: ThinkingFormat | None, made: dict[tuple[int, str], Rules]
     ) -> Rules:

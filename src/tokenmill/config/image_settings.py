@@ -8,11 +8,16 @@ from typing import Any, Literal
 
 from tokenmill import checks
 from tokenmill.config import kinds
+from tokenmill.logs import logger
 
 VisionFamily = Literal["smolvlm", "qwen3_5", "gemma4"]
 NAME = "mm_processor_kwargs"
 GEMMA_BUDGETS = (70, 140, 280, 560, 1120)
 _QWEN_EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+# The keys of transformers' processors for video and audio that do not say so in their names.
+_FOR_CLIPS = frozenset(
+    ("fps", "target_fps", "max_fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "sampling_rate")
+)
 
 
 def _size(*edges: str, most: int) -> kinds.Kind:
@@ -42,6 +47,15 @@ _DEFAULTS: dict[VisionFamily, dict[str, Any]] = {  # transformers', of those tha
 
 def saved_settings(family: VisionFamily, saved: Mapping[str, Any]) -> dict[str, Any]:
     return _merged(_DEFAULTS[family], saved)
+
+
+def for_images_only(changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Of the engine's. Published launch lines set video up too, which matters to no request that is accepted."""
+    changes = changes or {}
+    idle = [name for name in changes if name in _FOR_CLIPS or "video" in name or "audio" in name]
+    if idle:
+        logger.info("In %s, these have no effect, since video and audio are refused: %s.", NAME, ", ".join(idle))
+    return {name: value for name, value in changes.items() if name not in idle}
 
 
 def changed_settings(family: VisionFamily, settings: dict[str, Any], changes: object) -> dict[str, Any]:

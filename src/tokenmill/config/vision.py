@@ -12,7 +12,14 @@ from tokenmill.config.adapter_names import is_for_images, parse_name
 from tokenmill.config.borrowed import OLDEST_TRANSFORMERS, with_changes
 from tokenmill.config.entries import Entries
 from tokenmill.config.files import ModelFiles
-from tokenmill.config.image_settings import GEMMA_BUDGETS, VisionFamily, changed_settings, most_tokens, saved_settings
+from tokenmill.config.image_settings import (
+    GEMMA_BUDGETS,
+    VisionFamily,
+    changed_settings,
+    for_images_only,
+    most_tokens,
+    saved_settings,
+)
 from tokenmill.config.json_file import read_json
 from tokenmill.config.model import ModelConfig
 from tokenmill.config.model_json import ConfigEntries
@@ -70,7 +77,7 @@ def read_vision(args: EngineArgs, config: ConfigEntries, model: ModelConfig, sou
     except Blind as reason:
         logger.info("Only text is served, and images are refused: %s.", reason)
         raise
-    settings = changed_settings(family, saved, args.mm_processor_kwargs)
+    settings = changed_settings(family, saved, for_images_only(args.mm_processor_kwargs))
     values = json.dumps(with_changes(config.stored, config.changes, config), default=vars)
     max_tokens = most_tokens(family, settings) or _tile_tokens(config)
     placeholder = config.get("image_token_id", _TOKEN, _DEFAULT_PLACEHOLDERS[family])

@@ -17,6 +17,7 @@ from tokenmill.text.images.pictures import upright_rgb
 from tokenmill.text.tokenizer import Tokenizer
 
 PARAMETER = "multi_modal_data"
+MAX_COUNTED_TOKENS = 2**22  # in the images of a prompt that is only counted; several times the longest context
 _KEPT_BYTES = 256 << 20  # of processed pictures: a conversation sends its own again with every turn
 
 
@@ -50,6 +51,22 @@ class Expander:
             expanded += layout.token_ids
             done = at + 1
         return expanded + token_ids[done:], tuple(placed)
+
+    def token_ids(self, token_ids: list[int], pictures: Sequence[object], changes: object) -> list[int]:
+        """As `expand` gives them, for a prompt that need not fit the context. It holds on to no pixels."""
+        placeholder, settings = self._vision.placeholder, self._settings(changes)
+        self._check_count(token_ids.count(placeholder), len(pictures))
+        spans = (self._layout(picture, settings).token_ids for picture in pictures)
+        expanded: list[int] = []
+        for token_id in token_ids:
+            expanded += next(spans) if token_id == placeholder else (token_id,)
+            if len(expanded) > len(token_ids) + MAX_COUNTED_TOKENS:
+                raise ValidationError(
+                    f"The prompt's images have more than {MAX_COUNTED_TOKENS} tokens, which is the most that are "
+                    f"counted. Send fewer, or make them smaller with {NAME}.",
+                    parameter=PARAMETER,
+                )
+        return expanded
 
     def _check_count(self, num_placeholders: int, num_pictures: int) -> None:
         if num_pictures > (most := self._vision.max_images):

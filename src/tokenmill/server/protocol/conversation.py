@@ -6,9 +6,7 @@ from msgspec import Meta
 
 from tokenmill import checks
 from tokenmill.api.intake import required
-from tokenmill.api.prompts import Tokenization
 from tokenmill.errors import ValidationError
-from tokenmill.params import SamplingParams
 from tokenmill.server.service import Service
 from tokenmill.text.chat import ChatOptions, choose_template
 from tokenmill.text.images.prompt import ChatPrompt, chat_prompt
@@ -59,9 +57,7 @@ def token_ids_of(
     """With each image's tokens, and however long the prompt is."""
     if not prompt.images:
         return required(service.engine.tokenizer, "Chat").encode(prompt.text, add_special_tokens=add_special_tokens)
-    tokenization = Tokenization(add_special_tokens)
-    (request,) = service.engine.intake.admit([prompt.read(mm_processor_kwargs)], [SamplingParams()], [0], tokenization)
-    return request.jobs[0].prompt_token_ids
+    return service.engine.intake.tokenize(prompt.read(mm_processor_kwargs), add_special_tokens=add_special_tokens)
 
 
 def template_of(service: Service, body: Conversation, *, has_tools: bool) -> str:
