@@ -23,6 +23,10 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def amount(num_bytes: float) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
+
+
 def prepare_progress_bars() -> None:
     """Import tqdm without its warning in a notebook that lacks ipywidgets. Call it before any library that has bars."""
     from tqdm import TqdmWarning

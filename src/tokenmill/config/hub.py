@@ -144,6 +144,17 @@ class Snapshot:
         except Exception as error:
             raise repository.explain(error, f"{name} of {repository.name!r}") from None
 
+    def size_of(self, name: str) -> int:
+        """In bytes. It downloads nothing, and fails as a download would."""
+        repository = self.repository
+        try:
+            if constants.HF_HUB_OFFLINE:
+                raise ConnectionError
+            url = huggingface_hub.hf_hub_url(repository.name, name, revision=self.commit)
+            return huggingface_hub.get_hf_file_metadata(url, token=repository.token).size or 0
+        except Exception as error:
+            raise repository.explain(error, f"{name} of {repository.name!r}") from None
+
     def remember_listing(self, names: frozenset[str]) -> None:
         with contextlib.suppress(OSError):  # a read-only cache costs one request at each start
             self._listing_path.parent.mkdir(parents=True, exist_ok=True)

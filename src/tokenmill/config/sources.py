@@ -42,7 +42,7 @@ def find_sources(files: ModelFiles, args: EngineArgs) -> Sources:
         if has_adapter_weights:
             logger.warning("%s has no %s, so its full weights run without its adapter.", files.source, SETTINGS_FILE)
         return alone
-    if has_full_weights and not has_adapter_weights:
+    if weights_to_inspect(files, args):
         return _whole_model(files, args)
 
     base = _locate_base(files, args)
@@ -64,6 +64,12 @@ def find_sources(files: ModelFiles, args: EngineArgs) -> Sources:
             files.source,
         )
     return Sources(files, base, base, base, fetch_adapter(files))
+
+
+def weights_to_inspect(files: ModelFiles, args: EngineArgs) -> list[str]:
+    """The full weights that `find_sources` fetches, since only their names tell whether they hold an adapter."""
+    is_in_doubt = SETTINGS_FILE in files.names and files.names.isdisjoint(WEIGHT_FILES)
+    return _full_weights(files) if is_in_doubt and args.base_model != ALREADY_MERGED else []
 
 
 def _bad_base_model(problem: str) -> ValidationError:

@@ -17,7 +17,7 @@ from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
 from tokenmill.core.state_sizing import slots_for, states_share
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
-from tokenmill.logs import logger
+from tokenmill.logs import amount, logger
 from tokenmill.parallel import Group
 from tokenmill.plan import Limits
 from tokenmill.runner.caches import CacheLayout
@@ -64,13 +64,15 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def resident_bytes(config: EngineConfig, dtype: torch.dtype) -> int:
+    """A lower estimate of the weights on one rank's device."""
+    draft = weight_bytes(config.draft.model, dtype) if config.draft else 0
+    return weight_bytes(config.model, dtype) // num_ranks(config.args) + draft
+
+
 def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.dtype, num_sharing: int = 1) -> None:
     """Before the download, and before the operating system would end the process for it."""
-    ranks = num_ranks(config.args)
-    needed = weight_bytes(config.model, dtype) // ranks + (
-        weight_bytes(config.draft.model, dtype) if config.draft else 0
-    )
-    needed *= num_sharing
+    ranks, needed = num_ranks(config.args), resident_bytes(config, dtype) * num_sharing
     if needed > (free := free_bytes(device)):
         if layer_scheme(config.model) is not None:
             remedy = "choose a smaller model"
@@ -80,7 +82,7 @@ def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.d
             remedy += f", or spread them over more than {ranks} of the cards with tensor_parallel_size"
         names = repr(config.args.model) + (f" and its draft model {config.draft.args.model!r}" if config.draft else "")
         raise CapacityError(
-            f"The weights of {names} take about {_size(needed)} of {device}, which has {_size(free)} free; "
+            f"The weights of {names} take about {amount(needed)} of {device}, which has {amount(free)} free; "
             f"free some memory or {remedy}."
         )
 
@@ -93,18 +95,19 @@ class MemoryBudget:
         self._device, self._num_sharing, self.ranks = device, num_sharing, ranks
         self._forbidden: int | None = None
         self.for_images = 0  # bytes that are free, but which a vision tower's work will need
+        self.for_weights = 0  # the same, for weights that a forecast does not load
         if device.type == "cuda" and args.gpu_memory_utilization:
             free = free_bytes(device)
             allowed = args.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory
             if allowed > free:
-                logger.info("gpu_memory_utilization allows %s, but only %s is free.", _size(allowed), _size(free))
+                logger.info("gpu_memory_utilization allows %s, but only %s is free.", amount(allowed), amount(free))
             self._forbidden = max(free - int(allowed), 0) // num_sharing
         elif args.gpu_memory_utilization:
             logger.info("gpu_memory_utilization changes nothing on a CPU, where kv_cache_memory_bytes sizes the cache.")
 
     def left(self) -> tuple[int, int]:
         """Once the weights are loaded: what is free, and how much of that is to stay so."""
-        free = max(free_bytes(self._device) // self._num_sharing - self.for_images, 0)
+        free = max(free_bytes(self._device) // self._num_sharing - self.for_images - self.for_weights, 0)
         return free, int(free * (1 - SHARE_OF_FREE)) if self._forbidden is None else self._forbidden
 
 
@@ -155,11 +158,11 @@ def fit_cache(
         raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
     if cache_bytes + state_bytes > room + kept_free:
         raise CapacityError(
-            f"A cache of {_size(cache_bytes + state_bytes)} does not fit in the {_size(max(room + kept_free, 0))} left "
+            f"A cache of {amount(cache_bytes + state_bytes)} does not fit in the {amount(max(room + kept_free, 0))} left "
             "beside the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     limits = replace(limits, max_model_len=_fitted_context(limits, args, cache_bytes, remedy))
-    size = f"up to {_size(cache_bytes)}, taken as it fills" if on_cpu else _size(cache_bytes)
+    size = f"up to {amount(cache_bytes)}, taken as it fills" if on_cpu else amount(cache_bytes)
     context = f"{limits.max_model_len:,}"
     if (context_room := _context_blocks(limits) * block_size) < limits.max_model_len:
         context += f", which takes the room of {context_room:,} since layers with a window free what lies behind it"
@@ -167,7 +170,7 @@ def fit_cache(
     if limits.num_state_slots:
         logger.info(
             "It also holds %s recurrent states in %s (%s), for running requests and snapshots of prefixes.",
-            *(f"{limits.num_state_slots:,}", limits.state_dtype, "up to " * on_cpu + _size(state_bytes)),
+            *(f"{limits.num_state_slots:,}", limits.state_dtype, "up to " * on_cpu + amount(state_bytes)),
         )
     return limits
 
@@ -190,7 +193,7 @@ def _fit_states(
     if num_running < wanted.max_num_seqs:
         logger.info(
             "max_num_seqs is lowered from %d to %d, since each request needs a recurrent state of %s.",
-            *(wanted.max_num_seqs, num_running, _size(slot_bytes)),
+            *(wanted.max_num_seqs, num_running, amount(slot_bytes)),
         )
     return replace(wanted, num_state_slots=count, max_num_seqs=num_running)
 
@@ -206,14 +209,10 @@ def _fitted_context(limits: Limits, args: EngineArgs, cache_bytes: int, remedy: 
         if args.max_model_len:
             raise CapacityError(
                 f"max_model_len={args.max_model_len} does not fit in a cache of {length} tokens "
-                f"({_size(cache_bytes)}); lower it, or {remedy}."
+                f"({amount(cache_bytes)}); lower it, or {remedy}."
             )
         logger.warning(
             "The context is cut from the model's %d tokens to the %d that the cache holds; for more, %s.",
             *(limits.max_model_len, length, remedy),
         )
     return length
-
-
-def _size(num_bytes: float) -> str:
-    return f"{num_bytes / GIB:.1f} GiB" if num_bytes >= GIB else f"{num_bytes / 2**20:.1f} MiB"

@@ -51,10 +51,8 @@ def is_deterministic(args: EngineArgs) -> bool:
     return switch("BATCH_INVARIANT") if args.deterministic is None else args.deterministic
 
 
-def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
-    if site is None:
-        seat = seat_of(config.args, config.replica)
-        site = Site(take_seat(config.args, seat), seat)
+def prepare(config: EngineConfig, site: Site) -> tuple[EngineConfig, Kernels, torch.dtype, Limits]:
+    """All that is settled before a weight is read. The dtype is the cache's, and the kernels are to be closed."""
     device = site.device
     if config.model.pooler is not None:
         config = suited_to_pooling(config, device)
@@ -66,7 +64,15 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
     sizing.check_weights_fit(config, device, dtype, num_sharing(site.seat, device))
     cache = CacheKind(wanted.block_size, cache_dtype)
     kernels = choose_kernels(device, dtype, config.model, cache, deterministic=is_deterministic(config.args))
-    place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return config, kernels, cache_dtype, wanted
+
+
+def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
+    if site is None:
+        seat = seat_of(config.args, config.replica)
+        site = Site(take_seat(config.args, seat), seat)
+    config, kernels, cache_dtype, wanted = prepare(config, site)
+    place = torch.cuda.get_device_name(site.device) if site.device.type == "cuda" else "the CPU"
     logger.info("Running on %s, with %s.", place, kernels.description)
     if site.peers.everyone.size > 1:
         logger.info("%s.", site.peers.description)

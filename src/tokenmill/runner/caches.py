@@ -5,15 +5,24 @@ group at a time, so layers of different groups use the same sheets.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.operands import AttentionSpec, KVCache, States
-from tokenmill.layers.decoder import Decoder
+from tokenmill.kernels.operands import AttentionSpec, DeltaSpec, KVCache, States
 from tokenmill.plan import Limits
+
+
+class Layers(Protocol):
+    """What a layout reads of a Decoder."""
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]: ...
+
+    @property
+    def delta_specs(self) -> list[DeltaSpec]: ...
 
 
 class _Sheet(NamedTuple):
@@ -33,7 +42,7 @@ class _Place(NamedTuple):
 class CacheLayout:
     """Of the layers that one rank holds."""
 
-    def __init__(self, model: Decoder, config: ModelConfig, limits: Limits, first_layer: int = 0) -> None:
+    def __init__(self, model: Layers, config: ModelConfig, limits: Limits, first_layer: int = 0) -> None:
         attending, recurring = model.attention_specs, model.delta_specs
         layers = range(first_layer, first_layer + len(attending) + len(recurring))
         self.groups = limits.groups_of(layers)
