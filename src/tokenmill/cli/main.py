@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tokenmill import __version__
-from tokenmill.cli import bench, chat, generate, serve
+from tokenmill.cli import as_vllm, bench, chat, generate, serve
 from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "as-vllm": as_vllm}
 _EXIT_FAILED, _EXIT_USAGE = 1, 2
 _EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 
@@ -53,6 +53,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     # The command's own parser reads the rest, as only then may flags stand between the model and a prompt.
     parser = commands.choices[chosen.command]
     _COMMANDS[chosen.command].add_flags(parser)
+    if chosen.command == "as-vllm":
+        return as_vllm.read_words(words[1:], parser, chosen)
     words = respell(words[1:], parser)
     flags, unknown = parser.parse_known_intermixed_args(words, chosen)
     if unknown:

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from tokenmill.errors import ValidationError
 
@@ -15,6 +16,11 @@ def setting(name: str) -> str | None:
 def switch(name: str, *, default: bool = False) -> bool:
     value = setting(name)
     return default if value is None else value.strip().lower() not in ("0", "false", "no", "off")
+
+
+def cache_root() -> Path:
+    """It may begin with `~`."""
+    return Path(setting("CACHE_ROOT") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill"))
 
 
 def seconds_setting(name: str) -> float | None:

@@ -12,6 +12,8 @@ from tokenmill.config.kinds import Form
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
+VLLM_RELEASE = "0.35.0"  # whose interface Tokenmill follows
+
 
 @dataclass(frozen=True)
 class VllmOption:

@@ -10,7 +10,7 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from tokenmill.config.environment import setting
+from tokenmill.config.environment import cache_root
 from tokenmill.logs import logger
 
 
@@ -71,7 +71,7 @@ def _digest(contents: bytes) -> str:
 
 
 def _default_root() -> Path:
-    root = Path(setting("CACHE_ROOT") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill"), "kernels")
+    root = cache_root() / "kernels"
     try:
         return root.expanduser()
     except RuntimeError:  # a container's user may have no home at all

@@ -10,11 +10,12 @@ from tokenmill.text.chat import ChatOptions, as_templates, model_templates, rend
 from tokenmill.text.tokenizer import Tokenizer
 
 
-def public_tokenizer(tokenizer: Tokenizer) -> Any:
+def public_tokenizer(tokenizer: Tokenizer, **settings: Any) -> Any:
     if importlib.util.find_spec("transformers") is None:
+        _refuse({name: value is not None for name, value in settings.items()})
         return BasicTokenizer(tokenizer)
     transformers = importlib.import_module("transformers")
-    return transformers.AutoTokenizer.from_pretrained(tokenizer.folder, trust_remote_code=False)
+    return transformers.AutoTokenizer.from_pretrained(tokenizer.folder, trust_remote_code=False, **settings)
 
 
 class Encoded(dict[str, Any]):

@@ -1,5 +1,5 @@
 """vLLM's `vllm.utils`."""
 
-from tokenmill.compat import random_uuid
+from tokenmill.compat.helpers import random_uuid
 
 __all__ = ["random_uuid"]

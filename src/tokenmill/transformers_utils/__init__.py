@@ -1,0 +1,1 @@
+"""vLLM's import paths under `vllm.transformers_utils`: re-exports only."""
