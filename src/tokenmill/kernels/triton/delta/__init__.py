@@ -17,6 +17,9 @@ MAX_STEPPED = 16  # tokens of a sequence, where there is a choice
 # most this many programs, which take the sequences in turn.
 STEPPING_PROGRAMS, SCANNING_PROGRAMS = 128, 16
 CONVOLVING_PROGRAMS = 8  # for each of those that scan
+STEPPING_REGISTERS = (
+    128  # of a thread: two programs then share a multiprocessor, and one loads while the other computes
+)
 
 
 def recur(card: Card, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
@@ -33,7 +36,7 @@ def recur(card: Card, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: Stat
     constants = shape | {"TAPS": len(spec.convolution), "DEPENDENT": card.has_dependent_launch, "num_stages": 1}
     warps = 8 if padded > 64 else 4
     grid = (heads, min(sequences, STEPPING_PROGRAMS))
-    card.launch(step, grid, *arguments, spec.convolution, **constants, num_warps=warps)
+    card.launch(step, grid, *arguments, spec.convolution, **constants, num_warps=warps, maxnreg=STEPPING_REGISTERS)
     if scans:
         grid, convolved = (heads, min(sequences, SCANNING_PROGRAMS)), qkvz.new_empty(len(qkvz), heads, 3, padded)
         tensors = (qkvz, convolved, states.tails, batch.query_starts, batch.states.reads, batch.num_decoding)

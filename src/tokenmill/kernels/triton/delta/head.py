@@ -1,7 +1,7 @@
 """What comes before and after the delta rule, for one value head.
 
 `token` is [rows, 1]. `start` is the sequence's first token, and `tail` is where the inputs before that lie, if it
-`has_past`.
+`has_past`. `part` is one of the four below, or one for each row.
 """
 
 import triton
@@ -14,65 +14,46 @@ QUERIES, KEYS, VALUES, GATES = (tl.constexpr(part) for part in range(4))
 
 
 @triton.jit
-def _first_column(
-    head, PART: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr
-):
+def _first_column(head, part, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr):
     """In a row of QKVZ, or of the convolution."""
-    if PART < VALUES:
-        column = (PART * (HEADS // GROUP) + head // GROUP) * KEY
-    else:
-        column = 2 * (HEADS // GROUP) * KEY + ((PART - VALUES) * HEADS + head) * VALUE
-    return column
+    shared = (part * (HEADS // GROUP) + head // GROUP) * KEY
+    return tl.where(part < VALUES, shared, 2 * (HEADS // GROUP) * KEY + ((part - VALUES) * HEADS + head) * VALUE)
 
 
 @triton.jit
 def _inputs(
-    QKVZ, tail, start, has_past, head, token, live, PART: tl.constexpr,
+    QKVZ, tail, start, has_past, head, token, live, part,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr,
     TAPS: tl.constexpr,
 ):  # fmt: skip
     """[rows, PADDED], where a token before `start` is in the tail."""
     channel = tl.arange(0, PADDED)[None, :]
     own = QKVZ + token.to(tl.int64) * (2 * (HEADS // GROUP * KEY + HEADS * VALUE))
-    own += _first_column(head, PART, HEADS, GROUP, KEY, VALUE)
-    earlier = tail + (token - start + TAPS - 1) * (2 * KEY + VALUE) + PART * KEY
-    wanted = live & ((token >= start) | has_past) & (channel < (KEY if PART < VALUES else VALUE))
+    own += _first_column(head, part, HEADS, GROUP, KEY, VALUE)
+    earlier = tail + (token - start + TAPS - 1) * (2 * KEY + VALUE) + part * KEY
+    wanted = live & ((token >= start) | has_past) & (channel < tl.where(part < VALUES, KEY, VALUE))
     return tl.load(tl.where(token >= start, own, earlier) + channel, wanted, 0.0)
 
 
 @triton.jit
 def convolved(
-    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, PART: tl.constexpr,
+    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, part,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr,
     TAPS: tl.constexpr,
 ):  # fmt: skip
     """Queries, keys or values as the rule takes them, in float32. They are zero where a token is not live."""
     channel = tl.arange(0, PADDED)[None, :]
-    taps = CONVOLUTION + _first_column(head, PART, HEADS, GROUP, KEY, VALUE) + channel
+    taps = CONVOLUTION + _first_column(head, part, HEADS, GROUP, KEY, VALUE) + channel
+    has_taps = (part < GATES) & (channel < tl.where(part < VALUES, KEY, VALUE))
     x = tl.zeros((token.shape[0], PADDED), tl.float32)
     for tap in tl.static_range(TAPS):
-        inputs = _inputs(
-            QKVZ,
-            tail,
-            start,
-            has_past,
-            head,
-            token + tap + 1 - TAPS,
-            live,
-            PART,
-            HEADS,
-            GROUP,
-            KEY,
-            VALUE,
-            PADDED,
-            TAPS,
-        )
+        seen = token + tap + 1 - TAPS
+        inputs = _inputs(QKVZ, tail, start, has_past, head, seen, live, part, HEADS, GROUP, KEY, VALUE, PADDED, TAPS)
         at = taps + tap * (2 * (HEADS // GROUP) * KEY + HEADS * VALUE)
-        x += inputs.to(tl.float32) * tl.load(at, channel < (KEY if PART < VALUES else VALUE), 0.0)
+        x += inputs.to(tl.float32) * tl.load(at, has_taps, 0.0)
     x *= tl.sigmoid(x)
-    if PART < VALUES:
-        x *= tl.rsqrt((tl.sum(x * x, 1)[:, None] + LENGTH_EPS) * (KEY if PART == QUERIES else 1))
-    return x
+    shortening = tl.rsqrt((tl.sum(x * x, 1)[:, None] + LENGTH_EPS) * tl.where(part == QUERIES, KEY, 1))
+    return x * tl.where(part < VALUES, shortening, 1.0)
 
 
 @triton.jit

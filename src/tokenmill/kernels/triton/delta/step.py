@@ -5,9 +5,7 @@ import triton.language as tl
 
 from tokenmill.kernels.triton.card import await_inputs, release_next
 from tokenmill.kernels.triton.delta.head import (
-    KEYS,
-    QUERIES,
-    VALUES,
+    GATES,
     convolved,
     load_matrix,
     store_results,
@@ -25,7 +23,7 @@ def step(
     TAPS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_next(DEPENDENT)
-    head, live = tl.program_id(0), tl.full((1, 1), True, tl.int1)
+    head, live, part = tl.program_id(0), tl.full((1, 1), True, tl.int1), tl.arange(0, 4)[:, None]
     for sequence in range(tl.program_id(1), sequences, tl.num_programs(1)):
         start, end, read = tl.load(STARTS + sequence), tl.load(STARTS + sequence + 1), tl.load(READS + sequence)
         if (end > start) & (end - start <= most_stepped):
@@ -35,22 +33,18 @@ def step(
             await_inputs(DEPENDENT)
             for at in range(start, end):
                 token, write = at + tl.zeros((1, 1), tl.int32), tl.load(WRITES + at)
-                query = convolved(
-                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, QUERIES,
+                # As one tensor, these are worked out once. Apart, Triton has each thread redo those that it needs.
+                parts = convolved(
+                    QKVZ, tail, start, has_past, CONVOLUTION, head, at + 0 * part, part < GATES, part,
                     HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
                 )  # fmt: skip
-                key = convolved(
-                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, KEYS,
-                    HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
-                )  # fmt: skip
-                value = convolved(
-                    QKVZ, tail, start, has_past, CONVOLUTION, head, token, live, VALUES,
-                    HEADS, GROUP, KEY, VALUE, PADDED, TAPS,
-                )  # fmt: skip
+                even, odd = tl.split(parts.T.reshape(PADDED, 2, 2))
+                query, value = tl.split(even)
+                key, _ = tl.split(odd)
                 strength, decay = strengths_and_decays(STEPS, RATES, STEP_BIAS, head, token, live, HEADS)
                 matrix *= tl.exp(decay)
-                matrix += key.T * ((value - tl.sum(key.T * matrix, 0)[None, :]) * strength)
-                result = tl.sum(query.T * matrix, 0)[None, :]
+                matrix += key[:, None] * ((value - tl.sum(key[:, None] * matrix, 0))[None, :] * strength)
+                result = tl.sum(query[:, None] * matrix, 0)[None, :]
                 if write >= 0:
                     store_state(
                         QKVZ, start, at + 1, MATRICES, TAILS, read, write, matrix, head,
