@@ -25,7 +25,7 @@ from tokenmill.kernels.triton.card import Card
 
 class CompilingCard(Card):
     def launch(self, kernel, grid, *args, **options):
-        tuning = {name: options.pop(name) for name in ("num_warps", "num_stages") if name in options}
+        tuning = {name: options.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in options}
         values = dict(zip(kernel.arg_names, args, strict=False)) | options
         signature, constants, hints = {}, {}, {}
         for index, parameter in enumerate(kernel.params):

@@ -6,7 +6,8 @@ import torch
 from tests.kernels.comparing import REFERENCE, TOLERANCE, assert_rows_close, is_interpreted, skip_in_interpreter
 from tests.kernels.delta import Layer, random_delta, random_inputs
 
-SHAPES = {"qwen3.5": (2, 4, 128, 128), "odd": (1, 3, 24, 40, 3), "narrow-values": (2, 2, 64, 10, 2)}
+# Narrow heads are many. In a row of 20 channels one open gate can outweigh the rest, and with it one rounding error.
+SHAPES = {"qwen3.5": (2, 4, 128, 128), "odd": (1, 3, 24, 40, 3), "narrow-values": (8, 8, 64, 10, 2)}
 
 
 def steps_of(longest):
@@ -22,9 +23,10 @@ def steps_of(longest):
 def check_steps(kernels, spec, inputs, steps, dtype=torch.float32):
     ours, reference = Layer(kernels, spec, 9, dtype), Layer(REFERENCE, spec, 9)
     for number, sequences in enumerate(steps):
-        actual = ours.step(inputs, sequences, padding=3 * (number % 2))
+        actual, expected = ours.step(inputs, sequences, padding=3 * (number % 2)), reference.step(inputs, sequences)
+        assert_rows_close(kernels, actual.flatten(), expected.flatten())
         # Where a query is nearly at right angles to the keys, the norm magnifies their rounding.
-        assert_rows_close(kernels, actual, reference.step(inputs, sequences), at_least=5 * TOLERANCE[kernels.dtype])
+        assert_rows_close(kernels, actual, expected, at_least=5 * TOLERANCE[kernels.dtype])
 
 
 @pytest.mark.parametrize("name", SHAPES)
