@@ -6,15 +6,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from importlib import import_module
+from types import ModuleType
+from typing import NoReturn, cast
 
 from tokenmill import __version__
-from tokenmill.cli import as_vllm, bench, chat, generate, serve
 from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "as-vllm": as_vllm}
+_COMMANDS = ("generate", "chat", "serve", "bench", "as-vllm", "doctor")  # each has a module in this room
 _EXIT_FAILED, _EXIT_USAGE = 1, 2
 _EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     try:
-        _COMMANDS[flags.command].run(flags)
+        _module(flags.command).run(flags)
         sys.stdout.flush()
     except TokenmillError as error:
         print(f"tokenmill: error: {printable(str(error))}", file=sys.stderr)
@@ -42,19 +43,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _module(command: str) -> ModuleType:
+    """Only the command that is run is imported, since `doctor` must work where the others' packages do not."""
+    return import_module(f"tokenmill.cli.{command.replace('-', '_')}")
+
+
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="tokenmill", description="Run a language model on a GPU or a CPU.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+    for name in [name for name in _COMMANDS if name in words[:1]] or _COMMANDS:
+        summary = _module(name).__doc__
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     chosen = parser.parse_args(words[:1])
 
     # The command's own parser reads the rest, as only then may flags stand between the model and a prompt.
     parser = commands.choices[chosen.command]
-    _COMMANDS[chosen.command].add_flags(parser)
+    _module(chosen.command).add_flags(parser)
     if chosen.command == "as-vllm":
-        return as_vllm.read_words(words[1:], parser, chosen)
+        return cast(argparse.Namespace, _module("as-vllm").read_words(words[1:], parser, chosen))
     words = respell(words[1:], parser)
     flags, unknown = parser.parse_known_intermixed_args(words, chosen)
     if unknown:

@@ -158,8 +158,8 @@ def fit_cache(
         raise CapacityError(f"No memory is left for the cache beside the weights and a step's work; {remedy}.")
     if cache_bytes + state_bytes > room + kept_free:
         raise CapacityError(
-            f"A cache of {amount(cache_bytes + state_bytes)} does not fit in the {amount(max(room + kept_free, 0))} left "
-            "beside the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
+            f"A cache of {amount(cache_bytes + state_bytes)} does not fit in the {amount(max(room + kept_free, 0))} "
+            "left beside the weights and a step's work; lower kv_cache_memory_bytes or num_gpu_blocks_override."
         )
     limits = replace(limits, max_model_len=_fitted_context(limits, args, cache_bytes, remedy))
     size = f"up to {amount(cache_bytes)}, taken as it fills" if on_cpu else amount(cache_bytes)

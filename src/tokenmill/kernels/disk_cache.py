@@ -70,6 +70,13 @@ def _digest(contents: bytes) -> str:
     return sha256(contents).hexdigest()[:32]
 
 
+def tritons_root() -> Path | None:
+    """Where the user wants what Triton compiles, if not with the rest."""
+    if folder := os.environ.get("TRITON_CACHE_DIR", "").strip():
+        return Path(folder)
+    return Path(home, ".triton", "cache") if (home := os.environ.get("TRITON_HOME")) else None
+
+
 def _default_root() -> Path:
     root = cache_root() / "kernels"
     try:

@@ -19,7 +19,7 @@ from triton.compiler import compiler
 from triton.runtime import cache as tritons_cache
 
 from tokenmill import __version__
-from tokenmill.kernels.disk_cache import Entry, cached
+from tokenmill.kernels.disk_cache import Entry, cached, tritons_root
 
 # Triton's keys leave these out: 3.2's for a launcher has no version at all, nor a kernel's its global constants.
 _VERSIONS = (__version__, triton.__version__, sys.implementation.cache_tag, platform.machine())
@@ -40,7 +40,7 @@ class _CheckedFiles:
     """Has the methods of Triton's CacheManager. A group is found only if each of its files is whole."""
 
     def __init__(self, key: str) -> None:
-        self._entry = Entry(repr((key, _VERSIONS)), _chosen_root())
+        self._entry = Entry(repr((key, _VERSIONS)), tritons_root())
 
     def get_file(self, filename: str) -> str | None:
         path = self._entry.find(filename)
@@ -57,12 +57,6 @@ class _CheckedFiles:
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
         return self.put(json.dumps(list(group)), f"{filename}.group")
-
-
-def _chosen_root() -> Path | None:
-    if folder := os.environ.get("TRITON_CACHE_DIR", "").strip():
-        return Path(folder)
-    return Path(home, ".triton", "cache") if (home := os.environ.get("TRITON_HOME")) else None
 
 
 def _manager(key: str, **purpose: bool) -> object:
