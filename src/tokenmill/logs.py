@@ -118,7 +118,7 @@ def _configure() -> str | None:
             _apply_file(path)
         except Exception as error:  # the file may name any class, with errors of its own
             cause = f"{error}: {error.__cause__}" if error.__cause__ else error
-            fault = f"names {path!r}, which cannot be used ({cause}); name a JSON file for logging.config.dictConfig"
+            fault = f"names {path!r}, which cannot be used ({cause}); name UTF-8 JSON for logging.config.dictConfig"
     if path is None or fault is not None:
         logger.addHandler(_StderrHandler())
         logger.propagate = False

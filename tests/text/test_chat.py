@@ -172,7 +172,9 @@ def test_the_sources_of_a_template_rank_in_order(tmp_path):
 
     (tmp_path / "mine.jinja").write_text("\ufeff{{ 'mine' }}", encoding="utf-8")
     assert (chosen(str(tmp_path / "mine.jinja")), chosen("{{ 'inline' }}")) == ("mine", "inline")
-    (tmp_path / "mine.jinja").write_text("mine", encoding="utf-16")
+    (tmp_path / "mine.jinja").write_text("{{ 'é' }}\r\n.", encoding="utf-16")
+    assert chosen(str(tmp_path / "mine.jinja")) == "é\n."
+    (tmp_path / "mine.jinja").write_text("{{ 'é' }}", encoding="cp1252")
     with pytest.raises(ValidationError, match="save the file as UTF-8"):
         chosen(str(tmp_path / "mine.jinja"))
 

@@ -15,7 +15,7 @@ from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
-_COMMANDS = ("generate", "chat", "serve", "bench", "as-vllm", "doctor")  # each has a module in this room
+_COMMANDS = ("generate", "chat", "serve", "run-batch", "bench", "as-vllm", "doctor")  # each has a module in this room
 _EXIT_FAILED, _EXIT_USAGE = 1, 2
 _EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 

@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill import logs
 from tokenmill.config import flags as declared
 from tokenmill.config import variables
+from tokenmill.config.arguments import Arguments
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.server_options import ServerArgs
 from tokenmill.errors import ValidationError
@@ -33,10 +34,16 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def arguments(flags: argparse.Namespace) -> tuple[EngineArgs, ServerArgs]:
-    """The command line beats the file, which beats the environment."""
-    names = ServerArgs.names() | EngineArgs.names()
+    values = gather(flags)
+    return split(values | {"api_key": values.get("api_key") or variables.api_keys()})
+
+
+def gather(flags: argparse.Namespace, *more_tables: type[Arguments]) -> dict[str, Any]:
+    """The values that were given. The command line beats the file, which beats the environment."""
+    tables = [*more_tables, ServerArgs, EngineArgs]
+    names = {name for table in tables for name in table.names()}
     given = {name: value for name, value in vars(flags).items() if name in names}
-    in_file = _read_file(flags.config)
+    in_file = _read_file(flags.config, tables)
     if flags.model_name is not None:
         if given.setdefault("model", flags.model_name) != flags.model_name:
             raise ValidationError("The model is named twice. Drop --model.", parameter="model")
@@ -46,21 +53,24 @@ def arguments(flags: argparse.Namespace) -> tuple[EngineArgs, ServerArgs]:
     values = _translated(in_file) | _translated(given)
     if (level := ServerArgs(log_level=values.get("log_level")).log_level) is not None:
         logs.set_level(level)  # before any notice
-    values["api_key"] = values.get("api_key") or variables.api_keys()
+    return values
+
+
+def split(values: dict[str, Any]) -> tuple[EngineArgs, ServerArgs]:
     server_names = ServerArgs.names()
     server_args = ServerArgs(**{name: value for name, value in values.items() if name in server_names})
     server_args.report_idle()
     return EngineArgs(**{name: value for name, value in values.items() if name not in server_names}), server_args
 
 
-def _read_file(paths: list[str] | None) -> dict[str, Any]:
+def _read_file(paths: list[str] | None, tables: list[type[Arguments]]) -> dict[str, Any]:
     if not paths:
         return {}
     if len(paths) > 1:
         raise ValidationError("--config is given twice; put the flags in one file.", parameter="config")
     from tokenmill.config.config_file import read_config_file
 
-    return read_config_file(paths[0], [ServerArgs, EngineArgs])
+    return read_config_file(paths[0], tables)
 
 
 def _translated(values: dict[str, Any]) -> dict[str, Any]:

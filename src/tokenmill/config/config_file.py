@@ -1,4 +1,4 @@
-"""The YAML file of `serve --config`: a map from the long names of flags to their values."""
+"""The YAML file of `--config`: a map from the long names of flags to their values."""
 
 import contextlib
 import re
@@ -118,7 +118,7 @@ def _read_entry(
         raise ValidationError("one file cannot name another; copy its lines here.")
     if table is None:
         known = [each.replace("_", "-") for table in tables for each in table.names()]
-        raise checks.unknown_name(flag, "a flag of `tokenmill serve`", known)
+        raise checks.unknown_name(flag, "a flag of this command", known)
     option = table.options().get(name)
     form = table.forms()[name]
 

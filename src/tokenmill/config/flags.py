@@ -32,6 +32,8 @@ SHORT_FLAGS = {
     "compilation_config": "-cc",
     "attention_config": "-ac",
     "speculative_config": "-sc",
+    "input_file": "-i",
+    "output_file": "-o",
 }
 _FORMS: dict[kinds.Form, dict[str, Any]] = {
     "switch": {"action": argparse.BooleanOptionalAction},

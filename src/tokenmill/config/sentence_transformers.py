@@ -154,7 +154,8 @@ def _modules(files: ModelFiles) -> list[_Module]:
         modules = [_module(entry) for entry in json.loads(path.read_bytes())]
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ModelError(
-            f"{path} must list modules, each with a type and a path within the model; mend it or download it again."
+            f"{path} must list modules, each with a type and a path within the model; "
+            "mend it and save it as UTF-8, or download it again."
         ) from None
     return modules
 

@@ -1,11 +1,9 @@
 """One folder with a tokenizer's vocabulary, settings and chat templates."""
 
-import atexit
-import shutil
-import tempfile
 from pathlib import Path
 
 from tokenmill.config.files import NAMED_TEMPLATES, ModelFiles
+from tokenmill.config.text_files import plain_folder
 from tokenmill.errors import ModelError
 
 _VOCABULARIES = (
@@ -35,19 +33,10 @@ def fetch_tokenizer(files: ModelFiles, base: ModelFiles) -> Path:
     for each in [files] if "tokenizer_config.json" in files.names else [home, files]:
         homes |= dict.fromkeys(_settings_and_templates(each), each)
     paths = {name: each.fetch([name])[0] for name, each in homes.items()}
-    return home.folder if all(each is home for each in homes.values()) else _linked(paths)
+    return plain_folder(paths, home.folder)
 
 
 def _settings_and_templates(files: ModelFiles) -> list[str]:
     return sorted(
         name for name in files.names if name in (*_SETTINGS, *_TEMPLATES) or name.startswith(f"{NAMED_TEMPLATES}/")
     )
-
-
-def _linked(paths: dict[str, Path]) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="tokenmill-tokenizer-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name, path in paths.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).symlink_to(path)
-    return folder

@@ -14,6 +14,7 @@ _refuse(
     values="grpc_port headless_client_handshake_address",
 )
 _refuse("give a template its settings with chat_template_kwargs", values="reasoning_effort_map")
+_refuse("name that file in TOKENMILL_LOGGING_CONFIG_PATH", values="log_config_file")
 _refuse("certificates are read once, at the start", switches="enable_ssl_refresh")
 _refuse("there is no /tokenizer_info route", switches="enable_tokenizer_info_endpoint")
 _refuse("replies carry no timings (/metrics and traces have them)", switches="enable_per_request_metrics")

@@ -53,11 +53,16 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             logger.info("Serving %s at %s.", server.service.model_names[0], listener.address_of(claimed, args))
             if (pooler := engine.config.model.pooler) is not None:
                 logger.info("It generates no text. To try it, POST to %s", _example_for(pooler))
-            gc.freeze()  # full collections then walk only what requests have made
-            gc.set_threshold(COLLECT_AFTER_OBJECTS)
+            spare_the_collector()
             uvloop.run(server.run_on(claimed))
             if server.engine_death is not None:
                 raise server.engine_death
+
+
+def spare_the_collector() -> None:
+    """Once the start is over."""
+    gc.freeze()  # full collections then walk only what requests have made
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
 
 
 def _example_for(pooler: Pooler) -> str:

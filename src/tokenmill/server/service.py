@@ -18,7 +18,8 @@ from tokenmill.text.thinking import CHANNELS, GEMMA, recognise_thinking
 
 
 class Service:
-    def __init__(self, engine: RemoteEngine, args: ServerArgs) -> None:
+    def __init__(self, engine: RemoteEngine, args: ServerArgs, *, is_paced: bool = False) -> None:
+        """With `is_paced`, the caller holds work back by itself, so a full queue turns none away."""
         self.engine = engine
         self.args = args
         self.model_names = args.served_model_name or [engine.config.args.model]  # replies carry the first
@@ -28,6 +29,7 @@ class Service:
         self.created = int(time.time())
         self.num_generating = 0  # HTTP requests
         self.is_draining = False
+        self._is_paced = is_paced
         self._tool_call_parser = args.tool_call_parser
         templates = engine.chat_templates.values()
         self.known_thinking = engine.intake.thinking or recognise_thinking(templates)  # named, or else recognised
@@ -93,7 +95,7 @@ class Service:
                     raise ApiError(400, f"The request has {asked} {what}, {holds} Send fewer inputs.")
                 message = f"The request has {asked} {what} over all its choices, {holds}"
                 raise ApiError(400, f"{message} Lower n, or send fewer prompts.", parameter="n")
-            if asked + taken > limit:
+            if asked + taken > limit and not self._is_paced:
                 raise ApiError(429, f"The queue is full, at {limit} {what} ({flag}). Try again shortly.")
 
     def submit(self, requests: Sequence[Request], *, incremental: bool) -> Stream:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenmill import checks
+from tokenmill.config.text_files import read_text
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.text import gemma, harmony, jinja
@@ -325,7 +326,7 @@ def _is_jinja(text: str) -> bool:
 
 def _read_template_file(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return read_text(path)
     except (OSError, UnicodeDecodeError) as error:
         raise ValidationError(
             f"The chat template {path} cannot be read ({error}). Check the path, and save the file as UTF-8.",

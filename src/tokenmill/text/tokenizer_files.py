@@ -82,7 +82,8 @@ def _read_pipeline(folder: Path, settings: Settings) -> Pipeline:
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(
             f"The tokenizer in {folder} cannot be read ({one_line(error)}). "
-            "Download it again (in a Git clone, with `git lfs pull`), or upgrade tokenizers."
+            "Download it again (in a Git clone, with `git lfs pull`), or upgrade tokenizers. "
+            "If you have edited it, save it as UTF-8."
         ) from None
 
 

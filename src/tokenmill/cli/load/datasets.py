@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.cli.load.flags import OWN_LENGTH
 from tokenmill.config.files import locate
+from tokenmill.config.text_files import read_text
 from tokenmill.config.tokenizer_folder import fetch_tokenizer, vocabulary_files
 from tokenmill.errors import ModelError, ValidationError
 from tokenmill.logs import logger
@@ -128,8 +129,7 @@ def _is_text(value: object) -> bool:
 def _read_records(path: str) -> list[tuple[str, Any]]:
     """The items of a JSON array or of JSON lines, each with the words that say where it is."""
     try:
-        data = Path(path).expanduser().read_bytes()
-        text = data.decode(json.detect_encoding(data))  # with or without a mark, and UTF-16 as PowerShell writes it
+        text = read_text(Path(path).expanduser())
     except OSError as error:
         raise ValidationError(f"Cannot read {path} ({error.strerror}). Check --dataset-path.") from None
     except UnicodeDecodeError:

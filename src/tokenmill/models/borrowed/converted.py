@@ -9,6 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tokenmill.config.borrowed import refusal
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.text_files import plain_folder
 from tokenmill.errors import ModelError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.weights.checkpoint import Checkpoint
@@ -32,13 +33,13 @@ def needs_conversion(model: Any, checkpoint: Checkpoint) -> bool:
 
 def converted(model: Any, config: EngineConfig, kernels: Kernels) -> Checkpoint:
     """What from_pretrained makes of the files. Tensors that it leaves as they are stay mapped, and are not copied."""
-    shape, source = config.model, config.files.source
+    shape, source, folder = config.model, config.files.source, config.files.folder
     unusable = {"a quantised checkpoint": shape.quantisation, "an adapter": config.adapter}
     for what, is_used in (unusable | {"enable_lora": config.args.enable_lora}).items():
         if is_used:
             raise refusal(shape.family, f"{what} needs tensors that bear the names of the model's parameters")
     loaded, report = type(model).from_pretrained(
-        config.files.folder,
+        plain_folder({name: folder / name for name in config.files.names if config.files.on_disk(name)}, folder),
         config=model.config,
         dtype=kernels.dtype,
         use_safetensors=_USE_SAFETENSORS.get(config.args.load_format),
