@@ -24,6 +24,7 @@ else:
     Ints = array  # typecode "i": 32 bits, which the runner joins as bytes
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 # What the sampler draws from logits that hold NaN or +inf, or nothing but -inf.
 NO_TOKEN = -1
@@ -188,6 +189,7 @@ class Sampling:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # *processed* is after the edits, the temperature and the filters
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,7 +290,7 @@ class Plan:
 
 
 class TokenScore(NamedTuple):
-    """A token's log-probability before any edit or filter, and the likeliest tokens at its position."""
+    """A token's log-probability, or what else its job's `logprobs_mode` names, and the likeliest tokens there."""
 
     logprob: float
     rank: int  # from 1

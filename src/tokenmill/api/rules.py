@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenmill import checks
 from tokenmill.errors import ValidationError
 from tokenmill.params import SamplingParams
-from tokenmill.plan import LogitEdits, Sampling
+from tokenmill.plan import LogitEdits, LogprobsMode, Sampling
 from tokenmill.text.tokenizer import Tokenizer
 
 # The likeliest token alone has more probability than this, so any smaller top_p means the same but may round to 0.
@@ -18,6 +18,7 @@ class ModelLimits:
     vocab_size: int
     max_logprobs: int  # -1 is no limit
     eos_token_ids: frozenset[int]
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def make_rules(given: object, limits: ModelLimits, tokenizer: Tokenizer | None) 
         edits=_edits(params, held_back, _bad_words(params, limits, tokenizer)),
         logprobs=_logprob_count("logprobs", params.logprobs, limits),
         prompt_logprobs=_logprob_count("prompt_logprobs", params.prompt_logprobs, limits),
+        logprobs_mode=limits.logprobs_mode,
     )
     # A complete grammar ends the reply, so under one it is the mask that heeds min_tokens and ignore_eos.
     return Rules(params, sampling, asked_stops if params.ignore_eos and not params.constraint else ending_token_ids)

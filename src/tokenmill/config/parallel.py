@@ -4,6 +4,7 @@ A *rank* is the process that holds one shard of one stage. Ranks are numbered st
 """
 
 import math
+import os
 from dataclasses import dataclass
 
 from tokenmill.config.model import ModelConfig
@@ -51,6 +52,16 @@ def seat_of(args: EngineArgs, replica: int, rank: int = 0) -> Seat:
     return Seat(index, count, int(first or 0) + index if first or count > 1 else None)
 
 
+def launchers_rank(args: EngineArgs) -> int | None:
+    """This process's number on its machine, where a launcher such as torchrun is to decide the engine's card."""
+    if args.distributed_executor_backend != "external_launcher" or args.device_ids or ":" in args.device:
+        return None
+    rank = os.environ.get("LOCAL_RANK", "").strip()
+    if rank and not rank.isdecimal():
+        raise ValidationError(f"LOCAL_RANK must be a number from 0, not {rank!r}; correct it, or unset it.")
+    return int(rank) if rank else None
+
+
 def stage_layers(num_layers: int, num_stages: int, stage: int) -> range:
     """Layers that are left over go to the stages before the last, which also has the head and the sampler."""
     size, extra = divmod(num_layers, num_stages)
@@ -73,6 +84,7 @@ def _parted_layer(model: ModelConfig, num_stages: int) -> int | None:
 
 
 def check_parallel(args: EngineArgs, model: ModelConfig, *, has_draft_model: bool) -> None:
+    _check_launcher(args)
     if args.tensor_parallel_size not in (sizes := tensor_parallel_sizes(model)):
         others = f" ({model.full_heads[0]} in the layers with no window)" if model.full_heads else ""
         others += f" and {model.recurrent.num_key_heads} recurrent key heads" if model.recurrent else ""
@@ -105,6 +117,18 @@ def check_parallel(args: EngineArgs, model: ModelConfig, *, has_draft_model: boo
             parameter="distributed_executor_backend",
         )
     _check_placement(args)
+
+
+def _check_launcher(args: EngineArgs) -> None:
+    if args.distributed_executor_backend != "external_launcher":
+        return
+    for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+        if (size := getattr(args, name)) > 1:
+            raise ValidationError(
+                f"{name}={size} is not supported with distributed_executor_backend='external_launcher', where each "
+                "of the launcher's processes has a whole engine of its own; set it to 1.",
+                parameter=name,
+            )
 
 
 def _check_placement(args: EngineArgs) -> None:

@@ -2,18 +2,21 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import torch
 
 from tokenmill.config import host
 from tokenmill.config.environment import setting
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.parallel import Seat
+from tokenmill.config.parallel import Seat, launchers_rank
 from tokenmill.kernels.choice import choose_device
 
 
 def take_seat(args: EngineArgs, seat: Seat) -> torch.device:
     """One of several is always a process of our own, so its settings are ours to change."""
+    if (rank := launchers_rank(args)) is not None:  # a launcher may show each process only its own card
+        seat = replace(seat, card=rank % max(torch.cuda.device_count(), 1))
     device = choose_device("cuda" if args.device_ids else args.device, seat)
     if seat.count == 1:
         return device

@@ -164,10 +164,10 @@ class Runner:
         has_logprobs = any(chunk.job.sampling.logprobs is not None for chunk in drawing)
         if has_edits or has_logprobs:
             logits = logits_of(len(drawing))
-            edited = logits.clone() if has_edits and has_logprobs else logits  # logprobs are the model's own
+            edited = logits.clone() if has_edits and has_logprobs else logits  # raw logprobs are the model's own
             self._editor.apply(edited, drawing)
             sample(edited)
-            scores.add_draws(drawing, logits, self.drawn)
+            scores.add_draws(drawing, logits, edited, self._inputs.draws(rows, len(logits)), self.drawn)
         elif drawing:
             self._recorder.run(("head", rows, routed, masks is not None), len(drawing), lambda: sample(logits_of(rows)))
         return scores
