@@ -13,11 +13,12 @@ VLLM_PATHS = {
     "tokenmill": """LLM SamplingParams RequestOutput CompletionOutput EngineArgs AsyncEngineArgs AsyncLLMEngine
         TextPrompt TokensPrompt __version__ PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput
         EmbeddingRequestOutput ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput
-        ModelRegistry""",
+        ModelRegistry LLMEngine""",
     "tokenmill.config": "PoolerConfig",
     "tokenmill.config.pooler": "PoolerConfig",
     "tokenmill.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "tokenmill.engine.async_llm_engine": "AsyncLLMEngine",
+    "tokenmill.engine.llm_engine": "LLMEngine",
     "tokenmill.entrypoints.llm": "LLM",
     "tokenmill.exceptions": "VLLMValidationError",
     "tokenmill.inputs": "PromptType TextPrompt TokensPrompt",
@@ -29,6 +30,7 @@ VLLM_PATHS = {
     "tokenmill.utils": "random_uuid",
     "tokenmill.v1.engine.async_llm": "AsyncLLM",
     "tokenmill.v1.engine.exceptions": "EngineDeadError",
+    "tokenmill.v1.engine.llm_engine": "LLMEngine",
     "tokenmill.v1.metrics.reader": "Counter Gauge Histogram Metric Vector",
 }
 IMPORT_THE_FRONT = f"""

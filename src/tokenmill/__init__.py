@@ -15,6 +15,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
+    "LLMEngine",
     "ModelRegistry",
     "PoolingOutput",
     "PoolingParams",
@@ -39,6 +40,7 @@ _HOMES = {
     "EmbeddingOutput": "outputs",
     "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.options",
+    "LLMEngine": "api.llm_engine",
     "ModelRegistry": "config.registry",
     "PoolingOutput": "outputs",
     "PoolingParams": "pooled",
@@ -54,6 +56,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from tokenmill.api.async_llm import AsyncEngineArgs, AsyncLLMEngine
     from tokenmill.api.llm import LLM
+    from tokenmill.api.llm_engine import LLMEngine
     from tokenmill.api.prompts import TextPrompt, TokensPrompt
     from tokenmill.config.options import EngineArgs
     from tokenmill.config.registry import ModelRegistry

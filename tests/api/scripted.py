@@ -43,6 +43,7 @@ class ScriptedEngine:
         self.running: dict[int, tuple[Job, int]] = {}  # with the number of tokens written
         self.num_steps = 0
         self.closed = False
+        self.dtype = "float32"
         module = types.SimpleNamespace(Engine=self._start, starter=lambda args: None)
         monkeypatch.setitem(sys.modules, "tokenmill.core.engine", module)
 

@@ -10,7 +10,6 @@ from typing import Any
 from tokenmill import checks
 from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.intake import Request, required
-from tokenmill.api.llm import ModelView
 from tokenmill.api.pooling.intake import pooling_tokenization
 from tokenmill.api.pooling.requests import as_requests, result_of
 from tokenmill.api.pooling.results import as_pooled
@@ -18,6 +17,7 @@ from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.stream import Stream
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.views import ModelView
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
@@ -41,7 +41,7 @@ class AsyncLLM:
             raise checks.refusal("engine_args", "an AsyncEngineArgs", engine_args)
         self._engine = RemoteEngine(engine_args)
         weakref.finalize(self, self._engine.close)
-        self.model_config = ModelView(engine_args.model, self._engine.max_model_len)
+        self.model_config = ModelView.of(self._engine.config, self._engine.max_model_len, self._engine.dtype)
         self._streams: dict[str, Stream | None] = {}  # by request id; None while the prompt is being read
         self._aborted_early: set[str] = set()
         self._loras: dict[int, LoRARequest] = {}  # by id

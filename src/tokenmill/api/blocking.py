@@ -1,7 +1,7 @@
 """Several replicas, for a caller that waits: what `local.py` is for one."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from tokenmill.api.adapters import LoadedAdapter
@@ -10,8 +10,10 @@ from tokenmill.api.intake import Request
 from tokenmill.api.loop_thread import LoopThread, Post
 from tokenmill.api.pooling.requests import as_requests, result_of
 from tokenmill.api.remote import RemoteEngine
+from tokenmill.api.remote_stepper import RemoteStepper
 from tokenmill.api.reply import Reply
 from tokenmill.api.routing.backlog import Backlog
+from tokenmill.api.stepping import StepOutput
 from tokenmill.config.options import EngineArgs
 from tokenmill.plan import DraftCounts, Job, Update
 
@@ -25,6 +27,8 @@ class BlockingEngine:
         weakref.finalize(self, self._thread.close)
         self.config, self.intake, self.max_model_len = engine.config, engine.intake, engine.max_model_len
         self.tokenizer, self.chat_templates, self.pooling = engine.tokenizer, engine.chat_templates, engine.pooling
+        self.dtype, self.limits, self.catalogue = engine.dtype, engine.replicas[0].limits, engine.catalogue
+        self._stepper = RemoteStepper(engine)
         self._thread.call(partial(_attach, engine))
 
     def run(self, requests: Sequence[Request], report: Callable[[Reply], None]) -> None:
@@ -34,6 +38,21 @@ class BlockingEngine:
     def pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
         """As `LocalEngine.pool`."""
         self.run(as_requests(batches), lambda reply: report([result_of(reply)]))
+
+    def add(self, request: Request) -> None:
+        stepper = self._stepper
+        self._thread.call(lambda _: stepper.add(request))
+
+    def abort(self, request_ids: Sequence[str]) -> None:
+        stepper = self._stepper
+        self._thread.call(lambda _: stepper.abort(request_ids))
+
+    def step(self) -> list[StepOutput]:
+        stepper = self._stepper
+        return self._thread.call(lambda _: stepper.step())
+
+    def unfinished_ids(self) -> Collection[str]:
+        return self._stepper.streams.keys()
 
     def load_adapters(self, lora_requests: Sequence[object]) -> list[LoadedAdapter | None]:
         engine, thread = self._engine, self._thread

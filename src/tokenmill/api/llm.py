@@ -2,43 +2,25 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import checks
-from tokenmill.api.blocking import BlockingEngine
 from tokenmill.api.intake import blaming, required
-from tokenmill.api.local import LocalEngine
-from tokenmill.api.metrics import Metric, draft_metrics
+from tokenmill.api.llm_engine import LLMEngine
+from tokenmill.api.metrics import Metric
 from tokenmill.api.pooling.offline import PoolingMethods
 from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, one_each, split_prompts
 from tokenmill.api.reply import Reply
 from tokenmill.config.options import EngineArgs
-from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template
 from tokenmill.text.images.prompt import chat_prompt
-from tokenmill.text.public_tokenizer import public_tokenizer
 
 _UNSUPPORTED_METHODS = ("beam_search", "sleep", "wake_up")
-
-
-@dataclass(frozen=True)
-class ModelView:
-    model: str
-    max_model_len: int
-
-
-@dataclass(frozen=True)
-class _EngineView:
-    """The part of vLLM's `llm_engine` that scripts read."""
-
-    model_config: ModelView
 
 
 class LLM(PoolingMethods):
@@ -49,14 +31,10 @@ class LLM(PoolingMethods):
     """
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
-        args = EngineArgs.from_keywords(model=model, **engine_args)
-        self._local = LocalEngine(args) if args.data_parallel_size == 1 else BlockingEngine(args)
-        self._lock = threading.RLock()  # an interrupt just before its release must not lock this thread out
-        self._public_tokenizer: Any = None
-        self.model_config = ModelView(os.fspath(model), self._local.max_model_len)
-        self.llm_engine = _EngineView(self.model_config)
-        pooler = self._local.config.model.pooler
-        self.supported_tasks: tuple[str, ...] = ("generate",) if pooler is None else pooler.tasks
+        engine = self.llm_engine = LLMEngine(EngineArgs.from_keywords(model=model, **engine_args))
+        self._local, self._lock = engine._local, engine._lock
+        self.model_config = engine.model_config
+        self.supported_tasks = engine.get_supported_tasks()
 
     def generate(
         self,
@@ -108,7 +86,7 @@ class LLM(PoolingMethods):
         )
         options.refuse_variables("chat_template")
         # Scripts give a model a template by assigning `llm.get_tokenizer().chat_template`.
-        assigned = getattr(self._public_tokenizer, "chat_template", None)
+        assigned = getattr(self.llm_engine._public_tokenizer, "chat_template", None)
         templates = self._local.chat_templates
         is_theirs = assigned and as_templates(assigned) != model_templates(tokenizer)
         if is_theirs and self._local.config.args.chat_template is None:
@@ -126,9 +104,7 @@ class LLM(PoolingMethods):
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer where that package is installed, and otherwise one with its common methods."""
-        if self._public_tokenizer is None:
-            self._public_tokenizer = public_tokenizer(required(self._local.tokenizer, "get_tokenizer"))
-        return self._public_tokenizer
+        return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `sampling_params=None` stands for: the defaults, changed by the model's generation_config.json."""
@@ -136,16 +112,11 @@ class LLM(PoolingMethods):
 
     def reset_prefix_cache(self) -> bool:
         """Forgets every cached prefix, and returns whether it could."""
-        with self._lock:
-            return self._local.reset_prefix_cache()
+        return self.llm_engine.reset_prefix_cache()
 
     def get_metrics(self) -> list[Metric]:
         """The counters of speculative decoding for each replica, since this object was made."""
-        all_counts = [counts for counts in self._local.draft_counts() if counts is not None]
-        if not all_counts:
-            logger.info("get_metrics() is empty without speculative_config; the server's /metrics has the others.")
-        model = self.llm_engine.model_config.model
-        return [metric for replica, counts in enumerate(all_counts) for metric in draft_metrics(counts, model, replica)]
+        return self.llm_engine.get_metrics()
 
     if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
 

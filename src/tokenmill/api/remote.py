@@ -69,6 +69,7 @@ class RemoteEngine:
             for replica in self.replicas:
                 replica.observers.append(Follower(self.router, replica.index))
         self.max_model_len = min(replica.limits.max_model_len for replica in self.replicas)
+        self.dtype = all_ready[0].dtype
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
         self.pooling = PoolingIntake(self.config, self.tokenizer, self.max_model_len)
         self.catalogue = AdapterCatalogue(self.config.args)

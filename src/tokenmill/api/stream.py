@@ -26,13 +26,17 @@ class Stream:
         return self
 
     async def __anext__(self) -> list[Reply]:
-        while not self._changed:
-            if self._failure is not None:
-                raise copy(self._failure)  # the original would keep the reader's frames alive
+        while not self._changed and self._failure is None:
             if self._num_unfinished == 0:
                 raise StopAsyncIteration
             self._woken = self._loop.create_future()
             await self._woken
+        return self.take_news()
+
+    def take_news(self) -> list[Reply]:
+        """Without waiting. A failure is raised once there is no news left."""
+        if not self._changed and self._failure is not None:
+            raise copy(self._failure)  # the original would keep the reader's frames alive
         changed, self._changed = list(self._changed), {}
         return changed
 

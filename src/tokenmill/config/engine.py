@@ -1,7 +1,7 @@
 """From the user's arguments to everything that an engine knows before it reads the weights."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokenmill.config import draft_model, multi_token
@@ -51,6 +51,7 @@ class EngineConfig:
     replica: int = 0  # which of data_parallel_size this is
     vision: VisionConfig | None = None  # None where images are refused
     why_blind: str = "this model takes only text"
+    entries: ConfigEntries | None = field(default=None, compare=False, repr=False)  # of config.json; only in a front
 
     @property
     def drafts_by_head(self) -> bool:
@@ -119,7 +120,9 @@ def _resolve_model(args: EngineArgs) -> EngineConfig:
     if isinstance(overrides, dict):
         report_idle_overrides(config, overrides)
     tokenizer_folder = None if args.skip_tokenizer_init else _fetch_tokenizer(sources, args)
-    resolved = EngineConfig(copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter)
+    resolved = EngineConfig(
+        copy.copy(args), model, sources.weights, tokenizer_folder, generation, adapter, entries=config
+    )
     try:
         return replace(resolved, vision=read_vision(args, config, model, sources))
     except Blind as reason:

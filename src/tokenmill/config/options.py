@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tokenmill.config import kinds
 from tokenmill.config.arguments import Arguments, option
@@ -12,6 +12,9 @@ from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.vllm_options import VLLM_OPTIONS
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
+
+if TYPE_CHECKING:
+    from tokenmill.config.views import ModelView
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels read the cache this many tokens at a time
 ALREADY_MERGED = "already-merged"
@@ -295,6 +298,12 @@ class EngineArgs(Arguments):
         """Takes the engine's arguments out of a namespace that may hold a script's own too."""
         names = cls.names()
         return cls(**{name: value for name, value in vars(args).items() if name in names})
+
+    def create_model_config(self) -> "ModelView":
+        """What an engine would have as `model_config`, read without loading the weights."""
+        from tokenmill.config.views import ModelView
+
+        return ModelView.unloaded(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model" and value is None:
