@@ -1,0 +1,45 @@
+"""The helpers that programs import from vLLM. Whole programs are in tests/programs."""
+
+import socket
+
+import pytest
+import transformers
+
+from tests.config.folders import refused
+from tests.text import vocabularies
+from tokenmill.compat.weight_transfer.nccl_common import trainer_init
+from tokenmill.renderers.hf import resolve_chat_template
+from tokenmill.tokenizers import get_tokenizer
+from tokenmill.utils.network_utils import get_ip, get_open_port
+
+
+@pytest.mark.parametrize("settings", [{}, {"add_bos_token": True}, {"add_bos_token": False}])
+def test_get_tokenizer_gives_that_of_transformers(tmp_path, settings):
+    vocabularies.llama2(tmp_path)
+    ours = get_tokenizer(tmp_path, tokenizer_mode="auto", trust_remote_code=False, revision=None, **settings)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, **settings)
+    assert ours("Hello").input_ids == theirs("Hello").input_ids and ours.name_or_path == str(tmp_path)
+    with refused("^tokenizer_mode"):
+        get_tokenizer(tmp_path, tokenizer_mode="mistral")
+
+
+def test_a_template_is_resolved_as_transformers_chooses_one(tmp_path):
+    vocabularies.llama2(tmp_path)
+    tokenizer = get_tokenizer(tmp_path)
+    tokenizer.chat_template = None
+    assert resolve_chat_template(tokenizer=tokenizer, chat_template=None, tools=None, model_config=None) is None
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "rag": "{{ 3 }}"}
+    for wanted, tools in [(None, None), (None, [{}]), ("rag", None), ("{{ 4 }}", [{}])]:
+        assert resolve_chat_template(tokenizer, wanted, tools) == tokenizer.get_chat_template(wanted, tools)
+
+
+def test_an_address_to_listen_on(monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    port = get_open_port()
+    with socket.create_server((get_ip(), port)) as listener:
+        assert listener.getsockname() == ("127.0.0.1", port)
+
+
+def test_weights_over_nccl_are_refused():
+    with refused("colocate"):
+        trainer_init({"master_port": 1})
