@@ -33,8 +33,11 @@ class Forecast(NamedTuple):
     has_cache: bool
 
 
-def forecast(config: EngineConfig) -> Forecast:
-    """Raises what the start would. Under Ray, each rank is taken to have a device like this machine's first."""
+def forecast(config: EngineConfig, stored_bytes: int = 0) -> Forecast:
+    """Raises what the start would. Under Ray, each rank is taken to have a device like this machine's first.
+
+    `stored_bytes` is the size of a checkpoint that loads as it is stored. Only that shows how much is left unquantised.
+    """
     args = config.args
     ranks = [(replica, rank) for replica in range(args.data_parallel_size) for rank in range(num_ranks(args))]
     seats = [(rank, Seat() if uses_ray(args) else seat_of(args, replica, rank)) for replica, rank in ranks]
@@ -42,40 +45,55 @@ def forecast(config: EngineConfig) -> Forecast:
     sites = [(rank, Site(choose_device(kind, seat), seat)) for rank, seat in seats]
     config, kernels, cache_dtype, wanted = prepare(config, sites[0][1])
     try:
-        each = [_of_rank(config, kernels, cache_dtype, wanted, *place) for place in sites]
+        needs = _needs(config, kernels.dtype, stored_bytes)
+        each = [_of_rank(config, kernels, cache_dtype, wanted, needs, *place) for place in sites]
     finally:
         kernels.close()
     return min(each, key=lambda one: (one.limits.max_model_len, one.limits.num_blocks, one.limits.max_num_seqs))
 
 
+class _Needs(NamedTuple):
+    decoder_bytes: int  # of each rank
+    tower_bytes: int = 0  # of a replica's first rank
+    tower_token_bytes: int | None = None
+
+
+def _needs(config: EngineConfig, dtype: torch.dtype, stored_bytes: int) -> _Needs:
+    """A vision tower is taken to be unquantised."""
+    tower_bytes, token_bytes, head_bytes = 0, None, 0
+    if config.vision is not None:
+        from tokenmill.models.towers.tower import empty_tower  # imports transformers
+
+        parts, token_bytes = empty_tower(config.vision)
+        tower_bytes = dtype.itemsize * sum(
+            each.numel() for part in parts.modules.values() for each in part.parameters()
+        )
+    if config.drafts_by_head:
+        head_bytes = weight_bytes(replace(head_shape(config.model), vocab_size=0), dtype)  # the tables are the model's
+    others = max(head_bytes, stored_bytes - tower_bytes - weight_bytes(config.model, dtype))
+    return _Needs(sizing.resident_bytes(config, dtype) + others // num_ranks(config.args), tower_bytes, token_bytes)
+
+
 def _of_rank(
-    config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, wanted: Limits, rank: int, site: Site
+    config: EngineConfig,
+    kernels: Kernels,
+    cache_dtype: torch.dtype,
+    wanted: Limits,
+    needs: _Needs,
+    rank: int,
+    site: Site,
 ) -> Forecast:
     sharing, pooler = num_sharing(site.seat, site.device), config.model.pooler
+    needs = needs if rank == 0 else _Needs(needs.decoder_bytes)
     budget = sizing.MemoryBudget(config.args, site.device, sharing, Group())
-    tower_bytes, budget.for_images = _sight_bytes(config, kernels, wanted, has_tower=rank == 0)
-    budget.for_weights = sizing.resident_bytes(config, kernels.dtype) + tower_bytes
-    if config.drafts_by_head:
-        head = replace(head_shape(config.model), vocab_size=0)  # it borrows the model's tables
-        budget.for_weights += weight_bytes(head, kernels.dtype) // config.args.tensor_parallel_size
+    budget.for_weights = needs.decoder_bytes + needs.tower_bytes
+    if config.vision is not None:
+        budget.for_images = vision.work_bytes(config, kernels, wanted, needs.tower_token_bytes)
     limits, has_cache = wanted, pooler is None or pooler.encoder is None
     if has_cache:
         limits = sizing.fit_cache(config, wanted, _layouts(config, wanted, rank), kernels, cache_dtype, budget)
     dtype, free = str(kernels.dtype).removeprefix("torch."), sizing.free_bytes(site.device) // sharing
     return Forecast(limits, wanted, str(site.device), dtype, budget.for_weights, free, has_cache)
-
-
-def _sight_bytes(config: EngineConfig, kernels: Kernels, limits: Limits, *, has_tower: bool) -> tuple[int, int]:
-    """For a vision tower's weights, taken to be unquantised, and for the work on images."""
-    if config.vision is None:
-        return 0, 0
-    if not has_tower:
-        return 0, vision.work_bytes(config, kernels, limits)
-    from tokenmill.models.towers.tower import empty_tower  # imports transformers
-
-    parts, token_bytes = empty_tower(config.vision)
-    count = sum(parameter.numel() for module in parts.modules.values() for parameter in module.parameters())
-    return count * kernels.dtype.itemsize, vision.work_bytes(config, kernels, limits, token_bytes)
 
 
 def _layouts(config: EngineConfig, limits: Limits, rank: int) -> list[CacheLayout]:

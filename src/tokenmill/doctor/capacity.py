@@ -12,6 +12,7 @@ from tokenmill.core.footprint import weight_bytes
 from tokenmill.core.forecast import Forecast, forecast
 from tokenmill.core.sizing import GIB
 from tokenmill.doctor.findings import Finding, problem
+from tokenmill.doctor.model import stored_bytes
 from tokenmill.errors import CapacityError, TokenmillError
 from tokenmill.logs import amount
 
@@ -20,17 +21,19 @@ _USEFUL_CONTEXT = 4096  # of a flag's values, the first that gives this much is 
 
 def check(args: EngineArgs) -> list[Finding]:
     config = resolve(args)
+    is_quantised = config.model.quantisation is not None and args.load_format != "dummy"
+    stored = stored_bytes(config) if is_quantised else 0
     try:
-        expected = forecast(config)
+        expected = forecast(config, stored)
     except CapacityError as error:
-        return [problem("Memory", str(error)), *_remedies(config, context=0)]
+        return [problem("Memory", str(error)), *_remedies(config, stored, context=0)]
     findings = [Finding("Memory", _memory(expected, args)), Finding("Capacity", _capacity(expected, args))]
     if uses_ray(args):
         text = "The cluster is not asked: each rank is taken to have a device like this machine's first."
         findings.append(Finding("Memory", text, "note"))
     if (context := expected.limits.max_model_len) < expected.wanted.max_model_len:
         text = f"The context is cut from the model's {expected.wanted.max_model_len:,} tokens, for want of memory."
-        findings += [Finding("Capacity", text, "warning"), *_remedies(config, context)]
+        findings += [Finding("Capacity", text, "warning"), *_remedies(config, stored, context)]
     return findings
 
 
@@ -50,16 +53,16 @@ def _capacity(expected: Forecast, args: EngineArgs) -> str:
     num_whole = min(limits.num_pages // limits.pages_for(limits.max_model_len), limits.max_num_seqs)
     return (
         f"A context of {limits.max_model_len:,} and a cache of {limits.num_blocks * limits.block_size:,} tokens: "
-        f"up to {limits.max_num_seqs:,} requests at once, or {num_whole:,} that fill the context{each}"
+        f"up to {limits.max_num_seqs:,} requests at once, and {num_whole:,} at the full context{each}"
     )
 
 
-def _remedies(config: EngineConfig, context: int) -> Iterator[Finding]:
+def _remedies(config: EngineConfig, stored: int, context: int) -> Iterator[Finding]:
     """Each flag that would give more than this context on its own."""
     for name, values in _alternatives(config).items():
         best, longest = None, context
         for value in values:
-            if (reached := _context_with(config.args, name, value)) > longest:
+            if (reached := _context_with(config.args, name, value, stored)) > longest:
                 best, longest = value, reached
                 if longest >= min(_USEFUL_CONTEXT, config.args.max_model_len or config.model.context_length):
                     break
@@ -84,11 +87,11 @@ def _alternatives(config: EngineConfig) -> dict[str, Sequence[object]]:
     return choices
 
 
-def _context_with(args: EngineArgs, name: str, value: object) -> int:
+def _context_with(args: EngineArgs, name: str, value: object, stored: int) -> int:
     """0 if the start would be refused."""
     changed = copy.copy(args)
     try:
         setattr(changed, name, value)
-        return forecast(resolve(changed)).limits.max_model_len
+        return forecast(resolve(changed), stored).limits.max_model_len
     except TokenmillError:
         return 0

@@ -40,7 +40,7 @@ def check(
         yield problem(_TOPIC, f"torch's search for cards {failure} Check nvidia-smi; {_MEND_DRIVER}.")
         return None
     if view is not None and view.cards:
-        yield Finding(_TOPIC, f"{_counted(view.cards)}, through CUDA {view.cuda}")
+        yield Finding(_TOPIC, _counted(view.cards) + (f", through CUDA {view.cuda}" if view.cuda else ""))
         return "cuda"
     wants_card = args.device != "auto" or bool(args.device_ids)
     if faults := [problem(_TOPIC, text) for text in _obstacles(view, driver, wants_card=wants_card)]:

@@ -11,6 +11,7 @@ from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.config.sources import weights_to_inspect
 from tokenmill.config.tensor_shapes import tensor_shapes
 from tokenmill.doctor.findings import Finding, notices, problem
+from tokenmill.errors import ModelError
 from tokenmill.logs import amount
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.tokenizer import Tokenizer
@@ -31,6 +32,8 @@ def check(args: EngineArgs) -> list[Finding]:
             templates = engine_templates(Tokenizer(config.tokenizer_folder), args.chat_template)
             if not templates and config.model.pooler is None:
                 said.append(Finding(_TOPIC, "It has no chat template, so chats need --chat-template.", "note"))
+    # Without its extra, the engine would start and then refuse every image.
+    said = [problem(_TOPIC, each.text) if "pip install" in each.text else each for each in said]
     if config.model.borrowed is not None:
         text = "It runs transformers' layers, which is slower; only a start shows whether they give the right logits."
         said.append(Finding(_TOPIC, text, "warning"))
@@ -55,12 +58,19 @@ def check_weights(args: EngineArgs) -> list[Finding]:
             cause = f"{files.folder / damaged[0]} is cut off or damaged, or only points to the weights"
             findings.append(problem("Weights", f"{cause}; delete it, and download or copy it again."))
         elif absent and files.snapshot is not None:
-            num_coming += (num_bytes := _download_bytes(files.snapshot, absent))
+            num_coming += (num_bytes := _bytes_of(files, absent))
             findings.append(_room_for(files.snapshot, num_bytes, num_coming))
         else:
-            num_bytes = sum((files.folder / name).stat().st_size for name in names)
-            findings.append(Finding("Weights", f"{amount(num_bytes)} in {files.folder}"))
+            findings.append(Finding("Weights", f"{amount(_bytes_of(files, names))} in {files.folder}"))
     return findings
+
+
+def stored_bytes(config: EngineConfig) -> int:
+    """0 where `check_weights` says why that is not known."""
+    try:
+        return _bytes_of(config.files, select_weight_files(config.files, config.args.load_format).names)
+    except (ModelError, OSError):
+        return 0
 
 
 def _is_whole(files: ModelFiles, name: str) -> bool:
@@ -68,9 +78,14 @@ def _is_whole(files: ModelFiles, name: str) -> bool:
     return files.on_disk(name) and (not name.endswith(".safetensors") or bool(tensor_shapes(files.folder / name)))
 
 
-def _download_bytes(snapshot: Snapshot, names: list[str]) -> int:
+def _bytes_of(files: ModelFiles, names: list[str]) -> int:
+    def size_of(name: str) -> int:
+        if files.snapshot is None or files.on_disk(name):
+            return (files.folder / name).stat().st_size
+        return files.snapshot.size_of(name)
+
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return sum(pool.map(snapshot.size_of, names))
+        return sum(pool.map(size_of, names))
 
 
 def _room_for(snapshot: Snapshot, num_bytes: int, with_others: int) -> Finding:

@@ -49,16 +49,16 @@ def check_extras(probe: Probe, engine: EngineArgs, server: ServerArgs) -> Iterat
 def check_package(probe: Probe, topic: str, requirement: str) -> Finding:
     name, quoted = _name_in(requirement), shlex.quote(requirement)
     module = _MODULES.get(name, name.replace("-", "_"))
-    if not probe.call("packages:is_there", module):
-        return problem(topic, f"{name} is not installed; run `{PIP} install {quoted}`.")
     try:
+        if not probe.call("packages:is_there", module):
+            return problem(topic, f"{name} is not installed; run `{PIP} install {quoted}`.")
         version, place = probe.call("packages:describe", name, module)
     except Failure as failure:
         return problem(topic, f"Importing {name} {failure} Run `{PIP} install --force-reinstall {quoted}`.")
     with suppress(Failure):  # a version that cannot be read is given the benefit of the doubt
         if not probe.call("packages:satisfies", version, requirement):
             return problem(topic, f"{name} is {version}, which Tokenmill does not take; run `{PIP} install {quoted}`.")
-    return Finding(topic, f"{version} in {place}" if topic == name else f"{name} {version} in {place}")
+    return Finding(topic, f"{version} in {place}" if topic.lower() == name else f"{name} {version} in {place}")
 
 
 def _requirements() -> dict[str, str]:

@@ -12,7 +12,7 @@ from tokenmill.checks import one_line
 from tokenmill.doctor.findings import notices
 from tokenmill.errors import TokenmillError
 
-SECONDS = 60  # for one call; importing torch from a cold network disk takes half of it
+SECONDS = 60  # for one call, which may be importing torch from a cold network disk
 
 
 class Failure(Exception):

@@ -20,7 +20,7 @@ _COST = "Without it, generation is many times slower."
 def check(probe: Probe) -> Iterator[Finding]:
     triton = check_package(probe, _TOPIC, "triton")
     if triton.level == "problem":
-        triton = triton._replace(text=f"{triton.text} Take the version that `pip show torch` was built with. {_COST}")
+        triton = triton._replace(text=f"{triton.text} It must be of the version that torch asks for. {_COST}")
     yield triton
     if (named := os.environ.get("CC")) and not shutil.which(named):
         yield problem(_TOPIC, f"CC names {named!r}, which is no program; unset it, or name a C compiler. {_COST}")
