@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-ray test-deploy test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-ray test-doctor test-deploy test-oldest
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
@@ -44,6 +44,10 @@ test-neon: $(VENV)/.installed-dev
 # Ranks on a Ray cluster of two nodes, which it starts on loopback.
 test-ray: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/core/ranks/on_ray.py $(PYTEST_ARGS)
+
+# The doctor's figures beside those of starts with ranks, or with little memory.
+test-doctor: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/doctor/beside_starts.py $(PYTEST_ARGS)
 
 # The recipes in deploy/. On Debian: apt-get install prometheus python3-dev python3-venv
 test-deploy: $(VENV)/.installed-dev $(DEPLOY_VENV)/.installed
