@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
 from tokenmill.plan import Chunk, Ints, LogitEdits
+from tokenmill.runner.bad_words import BadWords
 from tokenmill.runner.transfer import upload
 
 LONG_LIST = 256  # ids
@@ -33,6 +34,7 @@ class LogitEditor:
         self._vocab_size = vocab_size
         self._drawn = drawn  # the previous step's draws, until this step's sampler overwrites them
         self._offsets: dict[int, tuple[LogitEdits, Tensor]] = {}  # by the identity of the last step's long edits
+        self._bad_words: dict[int, BadWords] = {}  # by the identity of the last step's words, which each keeps alive
 
     def apply(self, logits: Tensor, drawing: Sequence[Chunk]) -> None:
         rows = [
@@ -97,8 +99,11 @@ class LogitEditor:
     def _ban_bad_words(self, logits: Tensor, rows: list[_Row]) -> None:
         cells: list[int] = []
         conditions = []  # (a ban's place among the cells, a token, what that must be for the ban to hold)
-        for row in rows:
-            for *lead, last in row.edits.bad_words:
+        known, self._bad_words = self._bad_words, {}
+        for row in (row for row in rows if row.edits.bad_words):
+            key = id(row.edits.bad_words)
+            known[key] = self._bad_words[key] = known.get(key) or BadWords(row.edits.bad_words)
+            for *lead, last in known[key].candidates(row.history):
                 start = len(row.history) - len(lead)
                 if start < row.num_prompt:
                     continue

@@ -1,5 +1,6 @@
 """Which adapter each slot holds, and who must wait for one."""
 
+import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,9 @@ class AdapterSlots:
     that alternate between two adapters one at a time. So that it does not starve, it claims one slot, which later
     arrivals may not join. Its wait is then bounded by the work that had come when it made the claim.
 
+    Those aside queue by adapter. Where the first of a queue cannot run, none behind it can, so they are recalled one
+    by one: a turn costs no time for the many that go on waiting.
+
     A slot may change hands while a plan that uses it is in flight, since the device fills it after that plan.
     """
 
@@ -33,11 +37,12 @@ class AdapterSlots:
         self._num_slots = num_slots
         self._slot_of: OrderedDict[bytes, int] = OrderedDict()  # least recently released first
         self._holders: Counter[bytes] = Counter()
-        self._aside: list[Request] = []
-        self._claim: _Claim | None = None  # without one, those aside are due to be recalled
+        self._aside: dict[bytes, list[Request]] = {}  # heaps, none empty
+        self._claim: _Claim | None = None
+        self._is_recall_due = False  # a claim has ended
 
     def sets_aside(self, request: Request, num_arrivals: int) -> bool:
-        """Whether the request cannot run now. If so it is kept here until `recall`."""
+        """Whether the request cannot run now. If so it is kept here until it is recalled."""
         adapter, claim = request.job.adapter, self._claim
         if adapter is None:
             return False
@@ -48,15 +53,24 @@ class AdapterSlots:
             return False
         elif claim is None or request < claim.request:
             self._claim = _Claim(request, min(self._holders, key=self._holders.__getitem__), num_arrivals)
-        self._aside.append(request)
+        heapq.heappush(self._aside.setdefault(adapter, []), request)
         return True
 
     def recall(self) -> Sequence[Request]:
-        """Those set aside, once it is worth asking for them again."""
-        if self._claim is not None or not self._aside:
+        """The first of each queue, once it is worth asking for them again."""
+        if not self._is_recall_due:
             return ()
-        recalled, self._aside = self._aside, []
-        return recalled
+        self._is_recall_due = False
+        return [self._recall_first(adapter) for adapter in list(self._aside)]
+
+    def recall_behind(self, request: Request) -> Request | None:
+        """The next with its adapter. Ask whenever one leaves the line in any way but by being set aside."""
+        adapter = request.job.adapter
+        return self._recall_first(adapter) if adapter is not None and adapter in self._aside else None
+
+    def recall_all(self) -> list[Request]:
+        queues, self._aside = self._aside.values(), {}
+        return [request for queue in queues for request in queue]
 
     def hold(self, request: Request) -> None:
         """For a request that was not set aside."""
@@ -76,14 +90,24 @@ class AdapterSlots:
         if self._holders[adapter] == 0:
             del self._holders[adapter]
             self._slot_of.move_to_end(adapter)
-            self._claim = None
+            self._end_claim()
 
     def withdraw(self, request: Request) -> None:
         """For a request that ends while it waits."""
         if self._claim is not None and self._claim.request is request:
-            self._claim = None
+            self._end_claim()
 
     def used_by(self, chunks: Sequence[Chunk]) -> dict[bytes, int]:
         if not self._holders:
             return {}
         return {adapter: self._slot_of[adapter] for chunk in chunks if (adapter := chunk.job.adapter) is not None}
+
+    def _end_claim(self) -> None:
+        self._is_recall_due |= self._claim is not None
+        self._claim = None
+
+    def _recall_first(self, adapter: bytes) -> Request:
+        first = heapq.heappop(self._aside[adapter])
+        if not self._aside[adapter]:
+            del self._aside[adapter]
+        return first

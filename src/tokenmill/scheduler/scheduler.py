@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import insort
+from collections import Counter
 
 from tokenmill.plan import Chunk, Job, Limits, Load, Plan, StepResult, Update
 from tokenmill.scheduler.adapter_slots import AdapterSlots
@@ -28,6 +29,9 @@ class Scheduler:
         self._requests: dict[int, Request] = {}  # by job id: every unfinished one
         self._running: list[Request] = []  # those that hold blocks, by rank
         self._waiting: list[Request] = []  # a heap, from which finished requests leave when they reach the top
+        self._num_abandoned = 0  # requests that have ended while they waited, since the last sweep
+        self._users: Counter[bytes | None] = Counter()  # by adapter: the unfinished requests
+        self._begun_users: Counter[bytes | None] = Counter()  # and those of them that have been in a plan
         self._adapter_slots = AdapterSlots(limits.num_adapter_slots)
         self._num_arrivals = 0
         self._num_plans = 0
@@ -47,6 +51,7 @@ class Scheduler:
             job, self._num_arrivals, self.limits.switch_length, self.limits.lookahead
         )
         self._num_arrivals += 1
+        self._users[job.adapter] += 1
         heapq.heappush(self._waiting, request)
 
     def abort(self, job_id: int) -> None:
@@ -55,7 +60,7 @@ class Scheduler:
 
     def adapters_in_use(self, *, begun: bool) -> set[bytes | None]:
         """Those of all unfinished jobs, or with `begun` only of the jobs that have been in a plan."""
-        return {request.job.adapter for request in self._requests.values() if request.has_begun or not begun}
+        return set(self._begun_users if begun else self._users)
 
     def fail_adapter(self, adapter: bytes, cause: str) -> list[Update]:
         """Ends its jobs. The latest plan runs without its weights, so what that plan computes for them is withdrawn."""
@@ -149,7 +154,10 @@ class Scheduler:
             heapq.heappush(self._waiting, request)
         while self._waiting and budget and len(self._running) + len(early) < self.limits.max_num_seqs:
             request = self._waiting[0]
-            if request.job.id not in self._requests or self._adapter_slots.sets_aside(request, self._num_arrivals):
+            if request.job.id not in self._requests:
+                self._take_first()
+                continue
+            if self._adapter_slots.sets_aside(request, self._num_arrivals):
                 heapq.heappop(self._waiting)
                 continue
             if request.num_pending:  # preempted with a token in flight, which will be good when it comes
@@ -158,7 +166,7 @@ class Scheduler:
                 request.turn_long()
             hit = self._find_cached(request)
             if hit.is_early:
-                early.append(heapq.heappop(self._waiting))
+                early.append(self._take_first())
                 continue
             start, length = hit.num_blocks * block_size, len(request.token_ids)
             end = start + self._cut(request, start, min(length - start, budget))
@@ -166,8 +174,9 @@ class Scheduler:
                 break
             if not self._tables.open(request, hit, end):
                 break
-            insort(self._running, heapq.heappop(self._waiting))
+            insort(self._running, self._take_first())
             self._adapter_slots.hold(request)
+            self._begun_users[request.job.adapter] += not request.has_begun
             request.admit(hit.num_blocks, block_size)
             chunks.append(self._tables.next_chunk(request, end - start, block_size))
             self._publish(request)
@@ -175,6 +184,12 @@ class Scheduler:
         for request in early:
             heapq.heappush(self._waiting, request)
         return budget
+
+    def _take_first(self) -> Request:
+        first = heapq.heappop(self._waiting)
+        if (behind := self._adapter_slots.recall_behind(first)) is not None:
+            heapq.heappush(self._waiting, behind)
+        return first
 
     def _cut(self, request: Request, start: int, num_tokens: int) -> int:
         num_tokens = self._tables.cut(request, num_tokens)
@@ -202,13 +217,30 @@ class Scheduler:
 
     def _finish(self, request: Request, *, poisoned: bool = False) -> None:
         del self._requests[request.job.id]
+        _count_down(self._users, request.job.adapter)
+        if request.has_begun:
+            _count_down(self._begun_users, request.job.adapter)
         if request.blocks:
             self._running.remove(request)
             self._release(request, poisoned=poisoned)
         else:
             self._adapter_slots.withdraw(request)
-        if not self._requests:
-            self._waiting.clear()
+            self._num_abandoned += 1
+        if self._num_abandoned > len(self._requests):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Drops finished requests from the line. In a busy engine, those of a low priority never reach its top."""
+        waiting = self._waiting + self._adapter_slots.recall_all()
+        self._waiting = [request for request in waiting if request.job.id in self._requests]
+        heapq.heapify(self._waiting)
+        self._num_abandoned = 0
+
+
+def _count_down(counts: Counter[bytes | None], adapter: bytes | None) -> None:
+    counts[adapter] -= 1
+    if not counts[adapter]:
+        del counts[adapter]
 
 
 def _new_tables(limits: Limits) -> BlockTables:
