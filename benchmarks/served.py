@@ -20,6 +20,13 @@ NAME = "timed"
 START_SECONDS, STOP_SECONDS = 900, 15
 
 
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        flags += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+    return flags
+
+
 class Served:
     """`options` are those of `LLM`. `launcher` is the command that `serve` follows."""
 
@@ -28,9 +35,7 @@ class Served:
             self._port = free.getsockname()[1]
         self._model = options["model"]
         flags = ["--host", "127.0.0.1", "--port", self._port, "--served-model-name", NAME]
-        for name, value in options.items():
-            if name != "model":
-                flags += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+        flags += as_flags({name: value for name, value in options.items() if name != "model"})
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [str(word) for word in (*launcher, "serve", self._model, *flags)],

@@ -47,7 +47,7 @@ def run_batch(engine_args: EngineArgs, server_args: ServerArgs, args: BatchArgs)
                 engine_args.seed = random.Random(f"{engine_args.seed} {kept.num_rows}").getrandbits(31)
             with _started(engine_args, server_args, args.enable_metrics) as (service, scrapes):
                 sink.begin(kept.num_bytes)
-                with summary.following(service.engine), _advising(sink):
+                with _advising(sink), summary.following(service.engine):
                     uvloop.run(_until_signalled(scrapes, lambda: Pipeline(service, results, sink, summary).run(rows)))
         sink.finish()
     summary.report()
