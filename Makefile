@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-ray test-doctor test-deploy test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-doctor test-deploy test-oldest
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
@@ -40,6 +40,10 @@ test-cards: $(VENV)/.installed-dev
 # The C kernels for Arm, emulated. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 test-neon: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/kernels/neon/under_qemu.py $(PYTEST_ARGS)
+
+# Batch jobs that are killed and resumed, long files, and real engines.
+test-batch: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/batch/survival.py $(PYTEST_ARGS)
 
 # Ranks on a Ray cluster of two nodes, which it starts on loopback.
 test-ray: $(VENV)/.installed-dev

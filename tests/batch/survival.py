@@ -112,7 +112,8 @@ def test_a_small_queue_turns_no_row_away_and_overwrite_replaces(model, source, o
 def test_memory_does_not_grow_with_the_file(model, source, output):
     def peak_bytes(count):
         with source.open("w") as file:
-            file.writelines(f'{each[:-1]}, "note": "{"x" * 2000}"}}\n' for each in numbered(count, max_tokens=1))
+            note = {"user": "x" * 4000}
+            file.writelines(f"{each}\n" for each in numbered(count, max_tokens=1, **note))
         with started(model, source, output, "--overwrite", stderr=subprocess.DEVNULL) as process:
             peak = 0
             while process.poll() is None:
@@ -122,7 +123,7 @@ def test_memory_does_not_grow_with_the_file(model, source, output):
         assert process.returncode == 0 and len(read(output)) == count
         return peak
 
-    assert peak_bytes(60_000) - peak_bytes(10_000) < 15e6  # the input is 100 MB longer, and the output 25 MB
+    assert peak_bytes(25_000) - peak_bytes(5_000) < 8e6  # the input is 80 MB longer, and the output 10 MB
 
 
 def test_images(vision_model, source, output):
