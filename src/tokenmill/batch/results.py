@@ -93,7 +93,8 @@ class Results:
     def _line(self, row: Row, custom_id: str | None, status: int, body: bytes, failure: Failure | None) -> Line:
         result_id = f"{_ID_PREFIX}{self._model_digest}_{self._source.digest}_{row.digest}"
         response = Response(status, f"req_{uuid.uuid4().hex}", msgspec.Raw(body))
-        return Line(encode(Result(result_id, custom_id, response, failure)) + b"\n", failure and failure.message)
+        data = encode(Result(result_id, custom_id, response, failure)) + b"\n"
+        return Line(data, None if failure is None else failure.message)
 
     def _check(self, result: Result, row: Row | None, name: str) -> bool:
         """Also says whether the input was another when the result was written."""

@@ -13,7 +13,7 @@ from tokenmill.server.limits import MAX_BODY_BYTES_WITH_IMAGES
 MAX_ROW_CHARACTERS = MAX_BODY_BYTES_WITH_IMAGES + 2**20  # the route holds the body to its own limit
 UNDECODABLE = "\udcff"  # stands for bytes that are not text, so that they spoil only their row; no text decodes to it
 _MARKING = "tokenmill.mark"
-codecs.register_error(_MARKING, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARKING, lambda error: (UNDECODABLE, error.end))
 
 
 class Row(NamedTuple):

@@ -19,7 +19,7 @@ from tokenmill.server.reporting.metrics import Metrics
 
 class _Server(uvicorn.Server):
     @contextmanager
-    def capture_signals(self) -> Iterator[None]:  # type: ignore[override]
+    def capture_signals(self) -> Iterator[None]:
         """They are the job's."""
         yield
 

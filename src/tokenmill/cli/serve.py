@@ -40,7 +40,7 @@ def arguments(flags: argparse.Namespace) -> tuple[EngineArgs, ServerArgs]:
 
 def gather(flags: argparse.Namespace, *more_tables: type[Arguments]) -> dict[str, Any]:
     """The values that were given. The command line beats the file, which beats the environment."""
-    tables = [*more_tables, ServerArgs, EngineArgs]
+    tables: list[type[Arguments]] = [*more_tables, ServerArgs, EngineArgs]
     names = {name for table in tables for name in table.names()}
     given = {name: value for name, value in vars(flags).items() if name in names}
     in_file = _read_file(flags.config, tables)
