@@ -29,6 +29,10 @@ class EngineDeadError(TokenmillError, RuntimeError):
     """The engine's process has ended, has stopped making progress, or was shut down."""
 
 
+class EngineNotReadyError(TokenmillError, RuntimeError):
+    """The engine is asleep, or its weights are incomplete or being replaced."""
+
+
 def named(name: str) -> type[TokenmillError]:
     """For an error that has crossed from another process."""
     return next((kind for kind in TokenmillError.__subclasses__() if kind.__name__ == name), EngineDeadError)

@@ -1,6 +1,6 @@
 """The messages between a front and an engine in another process, and their form on the socket pair that joins them.
 
-They are MessagePack, each after its length. Only token ids and pixels cross: text stays in the front.
+They are MessagePack, each after its length. Only token ids, pixels and new weights cross: text stays in the front.
 """
 
 import struct
@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
+from tokenmill import upkeep
 from tokenmill.checks import one_line
 from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.engine import EngineConfig
@@ -134,6 +135,12 @@ class LoadAdapter(Message):
     files: AdapterFiles
 
 
+class Keep(Message):
+    """Gets one Kept. The front sends it only once every job has ended or been aborted."""
+
+    order: upkeep.Sendable
+
+
 class Ready(Message):
     limits: Limits
     device: str  # "cpu" or "cuda"
@@ -171,8 +178,12 @@ class AdapterLoaded(Message):
     refusal: str = ""  # where there is no digest
 
 
-Command: TypeAlias = Prepare | Start | Add | Abort | ResetPrefixCache | LoadAdapter
-News: TypeAlias = Ready | Failed | Report | PrefixCacheReset | AdapterLoaded
+class Kept(Message):
+    outcome: upkeep.Outcome
+
+
+Command: TypeAlias = Prepare | Start | Add | Abort | ResetPrefixCache | LoadAdapter | Keep
+News: TypeAlias = Ready | Failed | Report | PrefixCacheReset | AdapterLoaded | Kept
 _Kind = TypeVar("_Kind", bound=Message)
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=str)  # for paths

@@ -1,10 +1,12 @@
 """AsyncLLM: streaming generation for people who write their own server, with vLLM's interface."""
 
 import asyncio
+import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tokenmill import checks
@@ -16,7 +18,9 @@ from tokenmill.api.pooling.results import as_pooled
 from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.stream import Stream
+from tokenmill.api.upkeep import orders
 from tokenmill.config.options import EngineArgs
+from tokenmill.config.parallel import num_ranks
 from tokenmill.config.views import ModelView
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.lora_request import LoRARequest
@@ -71,7 +75,7 @@ class AsyncLLM:
             adapter = None if lora_request is None else await self._load(lora_request)
             kind = request.params.output_kind
             request = replace(request.using(adapter), id=request_id, replica=data_parallel_rank)
-            async for (reply,) in self._submit(request, incremental=kind is not RequestOutputKind.FINAL_ONLY):
+            async for (reply,) in await self._submit(request, incremental=kind is not RequestOutputKind.FINAL_ONLY):
                 yield reply.take(delta=kind is RequestOutputKind.DELTA)
 
     async def encode(
@@ -92,7 +96,7 @@ class AsyncLLM:
             batches = self._engine.pooling.admit([prompt], [pooling_params], None, tokenization, priority)
             (request,) = await asyncio.to_thread(as_requests, batches)
             request = replace(request, id=request_id, replica=data_parallel_rank)
-            async for (reply,) in self._submit(request, incremental=False):
+            async for (reply,) in await self._submit(request, incremental=False):
                 yield replace(as_pooled(*result_of(reply)), request_id=request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -135,6 +139,36 @@ class AsyncLLM:
         """Forgets every cached prefix, and returns whether it could: not while requests are running."""
         return await self._engine.reset_prefix_cache()
 
+    async def load_weights(self, source: orders.WeightSource) -> None:
+        """As `LLM.load_weights`. Running requests finish on the old weights first, and new ones wait."""
+        engine = self._engine
+        is_name = isinstance(source, str | os.PathLike)  # tensors are touched only in the caller's thread
+        load = partial(orders.to_load, source, engine.config)
+        await engine.upkeep.obey(await asyncio.to_thread(load) if is_name else load())
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """As `LLM.collective_rpc`."""
+        await self.load_weights(orders.reloaded_source(method, timeout, args, kwargs, self._engine.config))
+        return [None] * num_ranks(self._engine.config.args)
+
+    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """As `LLM.sleep`."""
+        await self._engine.upkeep.obey(orders.to_sleep(level, mode), abort=mode == "abort")
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        waking = orders.to_wake(tags)
+        if await self.is_sleeping():
+            await self._engine.upkeep.obey(waking)
+
+    async def is_sleeping(self) -> bool:
+        return await self._engine.upkeep.is_sleeping()
+
     async def check_health(self) -> None:
         """Raises EngineDeadError if no replica is left."""
         self._engine.attach()
@@ -174,7 +208,8 @@ class AsyncLLM:
             if left := self._streams.pop(request_id):
                 self._engine.abort(left)
 
-    def _submit(self, request: Request, *, incremental: bool) -> Stream:
+    async def _submit(self, request: Request, *, incremental: bool) -> Stream:
+        await self._engine.upkeep.wait()
         stream = self._streams[request.id] = self._engine.submit([request], incremental=incremental)
         if request.id in self._aborted_early:
             self._engine.abort(stream)

@@ -1,9 +1,10 @@
 """Several replicas, for a caller that waits: what `local.py` is for one."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 
+from tokenmill import upkeep
 from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.failures import Failures
 from tokenmill.api.intake import Request
@@ -64,12 +65,27 @@ class BlockingEngine:
         engine = self._engine
         return self._thread.call(lambda _: engine.reset_prefix_cache())
 
+    @property
+    def outcome(self) -> upkeep.Outcome:
+        engine = self._engine
+        self._thread.call(lambda _: engine.upkeep.wait())
+        return engine.upkeep.outcome
+
+    def obey(self, orders: Iterable[upkeep.Order], *, abort: bool = False) -> None:
+        """As `LocalEngine.obey`. A caller's iterator and tensors are touched only in its own thread."""
+        for order in orders:
+            self._thread.call(partial(_obey, self._engine, upkeep.sendable(order), abort))
+
     def draft_counts(self) -> list[DraftCounts | None]:
         return [replica.load.drafts for replica in self._engine.replicas]
 
 
 async def _attach(engine: RemoteEngine, _: Post) -> None:
     engine.attach()
+
+
+async def _obey(engine: RemoteEngine, order: upkeep.Order, abort: bool, _: Post) -> None:
+    await engine.upkeep.obey([order], abort=abort)
 
 
 async def _run(engine: RemoteEngine, requests: Sequence[Request], post: Post) -> None:

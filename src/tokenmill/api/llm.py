@@ -13,6 +13,7 @@ from tokenmill.api.pooling.offline import PoolingMethods
 from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, one_each, split_prompts
 from tokenmill.api.reply import Reply
+from tokenmill.api.upkeep.offline import TrainingMethods
 from tokenmill.config.options import EngineArgs
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
@@ -20,10 +21,10 @@ from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template
 from tokenmill.text.images.prompt import chat_prompt
 
-_UNSUPPORTED_METHODS = ("beam_search", "sleep", "wake_up")
+_UNSUPPORTED_METHODS = ("beam_search",)
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, TrainingMethods):
     """A model, loaded in this process. Keywords are the engine arguments: see docs/engine-arguments.md.
 
     Calls from several threads take turns. Deleting the object returns its memory. With several replicas, each runs in

@@ -15,6 +15,7 @@ from tokenmill.api.pooling.intake import pooling_tokenization
 from tokenmill.api.pooling.requests import as_requests
 from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.stepping import StepOutput
+from tokenmill.api.upkeep.offline import TrainingMethods
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.views import CacheView, EngineView, ModelView, ParallelView, SchedulerView
 from tokenmill.errors import ValidationError
@@ -25,7 +26,7 @@ from tokenmill.pooled import PoolingParams
 from tokenmill.text.public_tokenizer import public_tokenizer
 
 
-class LLMEngine:
+class LLMEngine(TrainingMethods):
     """A model, loaded as `LLM` loads it. An `LLM` owns one, which never refers back to it.
 
     An error or Ctrl-C within a step aborts every request.

@@ -2,11 +2,12 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
+from tokenmill import upkeep
 from tokenmill.api.adapters import AdapterCatalogue, LoadedAdapter
 from tokenmill.api.failures import Failures
 from tokenmill.api.intake import Intake, Request
@@ -89,6 +90,16 @@ class LocalEngine:
         self._recover()
         return self._engine.reset_prefix_cache()
 
+    @property
+    def outcome(self) -> upkeep.Outcome:
+        return self._engine.outcome
+
+    def obey(self, orders: Iterable[upkeep.Order], *, abort: bool = False) -> None:
+        """Added requests are aborted, or else finish first. `step` has their last outputs."""
+        self._guarded(partial(self._end_jobs, abort))
+        for order in orders:
+            self._engine.obey(order).check()
+
     def draft_counts(self) -> list[DraftCounts | None]:
         """For each replica."""
         return [self._engine.scheduler.load().drafts]
@@ -109,6 +120,14 @@ class LocalEngine:
             for job in reply.request.jobs:
                 self._reply_of_job.pop(job.id, None)
                 self._engine.abort(job.id)
+        self._drain()
+
+    def _end_jobs(self, abort: bool) -> None:
+        for job_id in list(self._reply_of_job) if abort else ():
+            self._engine.abort(job_id)
+            self._record([Update(job_id, [], "abort")])
+        while self._reply_of_job:
+            self._record(self._engine.step())
         self._drain()
 
     def _step(self) -> list[StepOutput]:

@@ -20,6 +20,7 @@ from tokenmill.api.routing.follower import Follower
 from tokenmill.api.routing.router import Router
 from tokenmill.api.starting import start_together
 from tokenmill.api.stream import Stream
+from tokenmill.api.upkeep.replicas import ReplicaUpkeep
 from tokenmill.config.engine import resolve
 from tokenmill.config.environment import seconds_setting
 from tokenmill.config.options import EngineArgs
@@ -73,6 +74,7 @@ class RemoteEngine:
         self.intake = Intake(self.config, self.tokenizer, self.max_model_len)
         self.pooling = PoolingIntake(self.config, self.tokenizer, self.max_model_len)
         self.catalogue = AdapterCatalogue(self.config.args)
+        self.upkeep = ReplicaUpkeep(self)
         self.failure: EngineDeadError | None = None  # once no replica is left
         self._loading: dict[str, asyncio.Task[bytes]] = {}  # by path
 
@@ -118,6 +120,7 @@ class RemoteEngine:
     def open(self, requests: Sequence[Request], *, incremental: bool) -> Stream:
         """A stream whose requests no replica has yet."""
         self.attach()
+        self.upkeep.check_ready()
         for request in requests:
             if request.replica is not None:
                 self._check_pin(request.replica)
@@ -130,7 +133,7 @@ class RemoteEngine:
 
     async def reset_prefix_cache(self) -> bool:
         """Whether every replica could."""
-        answers = await self._ask_all(Replica.reset_prefix_cache)
+        answers = await self.ask_all(Replica.reset_prefix_cache)
         for replica, is_done in answers.items():
             if is_done and self.router is not None:
                 self.router.forget_prefixes(replica.index)
@@ -180,7 +183,7 @@ class RemoteEngine:
                 f"{name} names replica {index}, which has ended. Choose from {others}, or leave it out.", parameter=name
             )
 
-    async def _ask_all(self, ask: Callable[[Replica], asyncio.Future[_Answer]]) -> dict[Replica, _Answer]:
+    async def ask_all(self, ask: Callable[[Replica], asyncio.Future[_Answer]]) -> dict[Replica, _Answer]:
         """The answers of the replicas that are still alive once all have answered."""
         self.attach()
         answers = {replica: ask(replica) for replica in self.live}
@@ -192,7 +195,7 @@ class RemoteEngine:
     async def _read_adapter(self, request: LoRARequest) -> bytes:
         try:
             sighting = await asyncio.to_thread(self.catalogue.locate, request)
-            answers = await self._ask_all(lambda replica: replica.load_adapter(sighting.files))
+            answers = await self.ask_all(lambda replica: replica.load_adapter(sighting.files))
         finally:
             self._loading.pop(request.lora_path, None)
         digests = set()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from tokenmill import link
+from tokenmill import link, upkeep
 from tokenmill.api.child import Child
 from tokenmill.api.observer import JobProgress, Observer
 from tokenmill.api.reply import Reply
@@ -39,6 +39,8 @@ class Replica:
         self._jobs: dict[int, tuple[Stream, Reply, JobProgress]] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
         self._loads: deque[asyncio.Future[link.AdapterLoaded]] = deque()
+        self._orders: deque[asyncio.Future[upkeep.Outcome]] = deque()
+        self.outcome = upkeep.Outcome()  # of the latest order
         self._on_fault = on_fault
         self._stall_seconds = stall_seconds
         self._watchdog: asyncio.TimerHandle | None = None
@@ -47,6 +49,10 @@ class Replica:
     @property
     def num_jobs(self) -> int:
         return len(self._jobs)
+
+    @property
+    def owes_outcome(self) -> bool:
+        return bool(self._orders)
 
     def unfinished_jobs(self) -> Iterator[JobProgress]:
         return (progress for _, _, progress in self._jobs.values())
@@ -73,6 +79,13 @@ class Replica:
             self.child.send(link.Abort(job_ids))
             self._record([Update(job_id, [], "abort") for job_id in job_ids])
 
+    def abort_all(self) -> None:
+        for stream in {stream for stream, _, _ in self._jobs.values()}:
+            self.abort(stream)
+
+    def obey(self, order: upkeep.Sendable) -> asyncio.Future[upkeep.Outcome]:
+        return self._ask(link.Keep(order), self._orders)
+
     def reset_prefix_cache(self) -> asyncio.Future[bool]:
         return self._ask(link.ResetPrefixCache(), self._resets)
 
@@ -89,7 +102,7 @@ class Replica:
             stream.fail(reason)
         self._jobs.clear()
         self.num_prompt_tokens = 0
-        answers: list[asyncio.Future[Any]] = [*self._resets, *self._loads]
+        answers: list[asyncio.Future[Any]] = [*self._resets, *self._loads, *self._orders]
         for answer in answers:
             if not answer.done():
                 with suppress(RuntimeError):  # its event loop may be closed by now
@@ -116,6 +129,11 @@ class Replica:
         elif isinstance(news, link.AdapterLoaded):
             if not (load := self._loads.popleft()).done():
                 load.set_result(news)
+        elif isinstance(news, link.Kept):
+            self.outcome = news.outcome
+            if not (order := self._orders.popleft()).done():
+                order.set_result(news.outcome)
+            self._expect_news()
         elif isinstance(news, link.Failed):
             self._mourn(EngineDeadError(news.message))
 
@@ -150,7 +168,12 @@ class Replica:
         return stopped_here
 
     def _owes_news(self) -> bool:
-        """An abort gets a report too, so a hang is noticed even after every client has given up."""
+        """An abort gets a report too, so a hang is noticed even after every client has given up.
+
+        An order may take as long as a download does, and the engine says nothing meanwhile.
+        """
+        if self._orders:
+            return False
         return bool(self._jobs or self._resets or self._loads) or self._aborted_at > self.child.last_heard
 
     def _expect_news(self) -> None:

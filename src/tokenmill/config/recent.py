@@ -20,6 +20,9 @@ class Recent(Generic[_Value]):
             self._values.move_to_end(key)
         return self._values.get(key)
 
+    def clear(self) -> None:
+        self._values, self._size = OrderedDict(), 0
+
     def put(self, key: bytes, value: _Value) -> None:
         if key not in self._values:
             self._values[key] = value

@@ -34,7 +34,7 @@ SERVER_VARIABLES = {
     "ENGINE_ITERATION_TIMEOUT_S": "Seconds without a step, while there is work, after which the engine counts as dead. "
     "Unset: 60 on a GPU, 600 on a CPU. With ranks it holds offline too.",
     "ALLOW_RUNTIME_LORA_UPDATING": "`1` adds `POST /v1/load_lora_adapter` and `/v1/unload_lora_adapter`.",
-    "SERVER_DEV_MODE": "`1` adds `POST /reset_prefix_cache`.",
+    "SERVER_DEV_MODE": "`1` adds `POST /reset_prefix_cache` and the routes for [training loops](training.md).",
 }
 _PREFIXES = ("TOKENMILL_", "VLLM_")
 # Kubernetes sets these for a service called vllm or tokenmill.

@@ -39,7 +39,6 @@ _refuse(
 )
 _refuse(
     "weights and the KV cache stay on the device",
-    switches="enable_sleep_mode",
     values="kv_transfer_config kv_events_config ec_transfer_config ec_events_config weight_transfer_config",
     cpu_offload_gb=0,
     offload_group_size=0,
@@ -130,8 +129,9 @@ _ignore(
     switches="enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora",
     values="max_expert_lora_rank max_lora_cls_labels",
 )
+_ignore("sleep needs no preparation here, and always works", switches="enable_sleep_mode")
 _ignore(
-    "it tunes offloading or sleep, and neither is in use",
+    "it tunes vLLM's own ways to offload or sleep",
     switches="sleep_mode_offload_cudagraph",
     values="""kv_offloading_backend max_async_kv_loads_per_step max_num_inflight_kv_loads offload_backend
     offload_num_in_group offload_prefetch_step sleep_mode_backend""",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from tokenmill import upkeep
 from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.options import EngineArgs
@@ -38,7 +39,7 @@ class Engine:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
         """Only constraints need the tokenizer."""
         args, started = config.args, starter(config.args)(config)
-        self.runner, limits, self.device, self.dtype, self._close, supply, self.draft, self.check = started
+        self.runner, limits, self.device, self.dtype, self._close, supply, self.draft, self.check, keeper = started
         self.adapters = None if supply is None else AdapterStore(supply, args.max_cpu_loras or args.max_loras)
         self.pooler = config.model.pooler
         self.scheduler = _new_scheduler(limits, self.pooler)
@@ -50,12 +51,16 @@ class Engine:
         # A GPU works while the host plans its next step. On a CPU the two are the same cores.
         overlaps = self.device == "cuda" if args.async_scheduling is None else args.async_scheduling
         self._max_in_flight = max(2 if overlaps else 1, limits.num_stages)
+        self._keeper = keeper
+        self.outcome = upkeep.Outcome()  # of the latest order
+        self._is_settled = True
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work or self._guides.has_work or bool(self._in_flight)
 
     def add(self, job: Job) -> None:
+        self.check_ready()
         rotary, prompt_length = self._rotary, len(job.prompt_token_ids)
         if rotary is not None and rotary.stretches(prompt_length):
             job = replace(job, cache_salt=b"\xff%d:%b" % (prompt_length, job.cache_salt))  # no text begins with \xff
@@ -88,6 +93,23 @@ class Engine:
     def reset_prefix_cache(self) -> bool:
         return self.scheduler.reset_prefix_cache()
 
+    def obey(self, order: upkeep.Order) -> upkeep.Outcome:
+        """Only once every job has ended or been aborted. It empties the prefix cache."""
+        assert self._keeper is not None
+        while self.has_work:  # steps that were in flight at an abort
+            self.step()
+        self.reset_prefix_cache()
+        self._is_settled = False
+        self.outcome = self._keeper.obey(order)
+        return self.outcome
+
+    def check_ready(self) -> None:
+        """Raises EngineNotReadyError while asleep, or while weights are missing."""
+        if not self._is_settled:
+            self.obey(upkeep.Settle()).check()
+            self.outcome.check_ready()
+            self._is_settled = True
+
     def reset(self, *, keep_counts: bool = True) -> None:
         """Drops every job and cached block, after a failure.
 
@@ -102,7 +124,7 @@ class Engine:
     def close(self) -> None:
         """Returns the memory and the threads. The engine cannot be used afterwards."""
         self.reset()
-        del self.runner, self.adapters, self.draft
+        del self.runner, self.adapters, self.draft, self._keeper
         self._close()
 
 

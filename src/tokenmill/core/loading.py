@@ -1,7 +1,9 @@
 """Builds the model from its checkpoint, with whatever adapters the arguments ask for."""
 
+from contextlib import ExitStack
 from typing import NamedTuple
 
+from tokenmill.config.adapter_names import is_for_images
 from tokenmill.config.engine import EngineConfig
 from tokenmill.core.adapters.base import BaseWeights
 from tokenmill.core.adapters.reader import AdapterReader, dora_gains, staged
@@ -21,6 +23,7 @@ from tokenmill.parallel import Peers
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, read_adapter
 from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint
+from tokenmill.weights.ledger import Ledger, NotedCheckpoint
 from tokenmill.weights.merging import MergedCheckpoint
 from tokenmill.weights.unwrapping import unwrapped
 
@@ -32,12 +35,15 @@ class Loaded(NamedTuple):
     multi_token_head: MultiTokenHead | None = None
 
 
-def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers) -> Loaded:
+def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers, ledger: Ledger) -> Loaded:
     args = config.args
     adapter = read_adapter(config.adapter).without_idle(config.model.cache_owners) if config.adapter else None
     bank = AdapterBank(kernels, args.max_loras, args.max_lora_rank, lambda module: True) if args.enable_lora else None
-    with open_checkpoint(config, kernels.device) as stored:
-        base = unwrapped(stored, config.files.source, has_adapter=adapter is not None)
+    with open_checkpoint(config, kernels.device) as stored, ExitStack() as stack:
+        plain = unwrapped(stored, config.files.source, has_adapter=adapter is not None)
+        base = stack.enter_context(NotedCheckpoint(plain, ledger))
+        if config.vision is None or not peers.everyone.is_first:  # so there will be no tower here
+            base.note_unused(is_for_images)
         if config.model.pooler is not None:
             head = read_pooling_head(config.model, base, config.files, _label_token_ids(config))
             return Loaded(load_model(config.model, base, kernels, rotary, None, peers), pooling_head=head)
@@ -46,9 +52,9 @@ def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: P
         else:
             merged = MergedCheckpoint(stored, adapter)
             bank = bank or AdapterBank(kernels, 1, adapter.max_rank, lambda module: _is_left_out(module, merged))
-            model = _build(config, merged, kernels, rotary, bank, peers)
+            model = _build(config, stack.enter_context(NotedCheckpoint(merged, ledger)), kernels, rotary, bank, peers)
             merged.check_used()
-            supply = None if merged.unmerged is None else _supply_of_own(config, merged.unmerged, base, bank)
+            supply = None if merged.unmerged is None else _supply_of_own(config, merged.unmerged, plain, bank)
         loaded = Loaded(model, supply)
         if config.drafts_by_head:
             weights = Weights(config.model, base, kernels, rotary, None, peers)
@@ -60,7 +66,7 @@ def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: P
 
 def _build(
     config: EngineConfig,
-    checkpoint: Checkpoint,
+    checkpoint: NotedCheckpoint,
     kernels: Kernels,
     rotary: Rotary | None,
     bank: AdapterBank | None,

@@ -61,6 +61,8 @@ def serve(engine: Engine, front: Front) -> None:
                     engine.abort(job_id)
             elif isinstance(command, link.LoadAdapter):
                 loads.start(command.files)
+            elif isinstance(command, link.Keep):
+                front.send(link.Kept(engine.obey(command.order)))
             else:
                 front.send(link.PrefixCacheReset(engine.reset_prefix_cache()))
         for answer in loads.answers():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from tokenmill import upkeep
 from tokenmill.core.adapters.store import AdapterSupply
 from tokenmill.plan import Limits, Masks, Plan, StepResult
 
@@ -31,6 +32,11 @@ class Launcher(Protocol):
         """Queues the body alone. The next launch must wait for its `finish`, unless the step is given up."""
 
 
+class Keeper(Protocol):
+    def obey(self, order: upkeep.Order) -> upkeep.Outcome:
+        """Only while no step is in flight."""
+
+
 class Started(NamedTuple):
     runner: Launcher
     limits: Limits
@@ -40,3 +46,4 @@ class Started(NamedTuple):
     adapters: AdapterSupply | None = None
     draft: "Runner | None" = None  # of a draft model in this process
     check: Callable[[], None] = lambda: None  # raises EngineDeadError once the runner cannot go on
+    keeper: Keeper | None = None

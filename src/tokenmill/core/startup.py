@@ -4,7 +4,7 @@ import time
 import traceback
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -21,6 +21,7 @@ from tokenmill.core.seating import num_sharing, take_seat
 from tokenmill.core.speculation import plan_speculation
 from tokenmill.core.started import Started
 from tokenmill.core.state_sizing import with_states
+from tokenmill.core.upkeep.keeper import Keeper, Ledgers, Sleeper
 from tokenmill.core.vision import load_sight
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.choice import choose_cache_dtype, choose_dtype, choose_kernels
@@ -37,6 +38,7 @@ from tokenmill.runner.multi_token import FollowedRunner, HeadRunner, SelfDraftin
 from tokenmill.runner.runner import Runner
 from tokenmill.runner.speculative import DraftingRunner
 from tokenmill.runner.stage import StageRunner
+from tokenmill.weights.ledger import Ledger
 
 
 class Site(NamedTuple):
@@ -93,7 +95,9 @@ def start_runner(config: EngineConfig, site: Site | None = None) -> Started:
 def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, wanted: Limits, site: Site) -> Started:
     args, peers = config.args, site.peers
     budget = sizing.MemoryBudget(args, kernels.device, num_sharing(site.seat, site.device), peers.everyone)
-    model, adapters, pooling_head, head = _load_model(config, kernels, wanted, peers)
+    ledgers = Ledgers(Ledger(), Ledger())
+    model, adapters, pooling_head, head = _load_model(config, kernels, wanted, peers, ledgers.model)
+    keeper = partial(Keeper, config, kernels, ledgers, adapters)
     if config.model.borrowed is not None:  # only its layers can say which windows they have
         windows = tuple(spec.window for spec in model.attention_specs)
         config = replace(config, model=replace(config.model, windows=windows, num_layers=len(windows)))
@@ -101,8 +105,10 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
     if adapters is not None:
         wanted = replace(wanted, num_adapter_slots=args.max_loras if args.enable_lora else 1)
     # Every rank holds a draft model whole: it is small, and collectives would cost its steps more than they save.
-    draft_model = _load_model(config.draft, kernels, _for_draft_model(wanted), ALONE)[0] if config.draft else None
-    sight, budget.for_images = load_sight(config, kernels, wanted, peers)
+    draft_model = None
+    if config.draft is not None:
+        draft_model = _load_model(config.draft, kernels, _for_draft_model(wanted), ALONE, ledgers.draft_model).model
+    sight, budget.for_images = load_sight(config, kernels, wanted, peers, ledgers.model)
     first_layer = stage_layers(config.model.num_layers, peers.stages.size, peers.stages.index).start
     layouts = [CacheLayout(model, config.model, wanted, first_layer)]
     if config.draft and draft_model:
@@ -113,15 +119,15 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
     dtype = str(kernels.dtype).removeprefix("torch.")
     if pooling_head is not None:
         pooling = pooling_runner(config, model, pooling_head, kernels, wanted, fit_cache, cache_dtype, peers.shards)
-        return Started(*pooling, kernels.device.type, dtype, kernels.close)
+        return Started(*pooling, kernels.device.type, dtype, kernels.close, keeper=keeper([cast(Sleeper, pooling[0])]))
 
     limits = fit_cache()
     runner = _new_runner(config, model, kernels, limits, cache_dtype, peers)
     runner.sight = sight
-    started = Started(runner, limits, kernels.device.type, dtype, kernels.close, adapters)
+    started = Started(runner, limits, kernels.device.type, dtype, kernels.close, adapters, keeper=keeper([runner]))
     if head is not None:
         drafting = HeadRunner(head, config.model, runner, cache_dtype, peers.shards)
-        return started._replace(runner=SelfDraftingRunner(runner, drafting))
+        return started._replace(runner=SelfDraftingRunner(runner, drafting), keeper=keeper([runner, drafting]))
     if config.draft is None or draft_model is None:
         return started
     draft_limits = _for_draft_model(limits)
@@ -129,7 +135,7 @@ def _load(config: EngineConfig, kernels: Kernels, cache_dtype: torch.dtype, want
         logger.info("Drafts end at the draft model's context, %d tokens.", draft_limits.max_model_len)
     draft = Runner(draft_model, config.draft.model, kernels, draft_limits, cache_dtype, peers.shards, runner.drawn)
     draft.is_recording = not config.draft.args.enforce_eager and (peers.shards.size == 1 or runner.is_recording)
-    return started._replace(runner=DraftingRunner(runner, draft), draft=draft)
+    return started._replace(runner=DraftingRunner(runner, draft), draft=draft, keeper=keeper([runner, draft]))
 
 
 def _new_runner(
@@ -148,13 +154,13 @@ def _new_runner(
     return runner
 
 
-def _load_model(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers) -> loading.Loaded:
+def _load_model(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers, ledger: Ledger) -> loading.Loaded:
     began, shape = time.perf_counter(), config.model
     rotary = None
     if shape.rotary is not None:
         sizes = limits.max_model_len, limits.max_num_batched_tokens
         rotary = Rotary(shape.rotary, *sizes, kernels.device, takes_images=config.vision is not None)
-    loaded = loading.load(config, kernels, rotary, peers)
+    loaded = loading.load(config, kernels, rotary, peers, ledger)
     if shape.borrowed is not None:
         from tokenmill.core.self_check import checked  # imports transformers
 

@@ -8,11 +8,14 @@ from tokenmill.logs import logger
 from tokenmill.parallel import Peers
 from tokenmill.plan import Limits
 from tokenmill.runner.images import KEPT_BYTES, Sight
+from tokenmill.weights.ledger import Ledger
 
 _MOST_TOKENS_FOR_A_CPU = 2048  # in one image; the tower's attention grows with their square
 
 
-def load_sight(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers) -> tuple[Sight | None, int]:
+def load_sight(
+    config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers, ledger: Ledger
+) -> tuple[Sight | None, int]:
     """Also returns the bytes to be kept free for its work. The tower's weights are then in memory already."""
     if (vision := config.vision) is None:
         return None, 0
@@ -21,7 +24,7 @@ def load_sight(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Pe
         began = time.perf_counter()
         from tokenmill.models.towers.tower import load_tower  # imports transformers
 
-        tower = load_tower(config, kernels)
+        tower = load_tower(config, kernels, ledger)
         num_bytes = work_bytes(config, kernels, limits, tower.bytes_per_token)
         logger.info(
             "Loaded the vision tower in %.1f s, and kept %s MiB free for its work; language_model_only saves both.",

@@ -40,6 +40,9 @@ class Recorder:
         """
         part()
 
+    def forget(self) -> None:
+        """Drops the recordings, and the memory that they work in."""
+
 
 class Kernels(ABC):
     """One device's operations. Activations are contiguous [tokens, size] tensors, and indices are int32."""
@@ -59,6 +62,9 @@ class Kernels(ABC):
 
     def recorder(self) -> Recorder:
         return Recorder()
+
+    def trim(self) -> None:  # noqa: B027
+        """Gives the system the memory that no tensor uses."""
 
     def close(self) -> None:  # noqa: B027  (most kernels hold only tensors)
         """Gives back what the garbage collector would not."""

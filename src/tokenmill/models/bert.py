@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from tokenmill.config.model import ModelConfig
-from tokenmill.kernels.operands import Norm
+from tokenmill.kernels.operands import Matrix, Norm
 from tokenmill.layers.blocks import Attention, DecoderLayer, Mlp, PostNormLayer
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.linear import Embedding
@@ -47,17 +47,20 @@ def _places(scope: Weights) -> Embedding:
     """One table for two: row `type * num_positions + position` is the sum of that type's and that position's."""
     pooler, size = scope.config.pooler, scope.config.hidden_size
     assert pooler is not None and pooler.encoder is not None
-    positions, types = (
-        scope.checkpoint.read(f"{scope.prefix}{name}_embeddings.weight", (rows, size)).float()
-        for name, rows in (("position", pooler.encoder.num_positions), ("token_type", pooler.encoder.num_token_types))
-    )
-    return Embedding(scope.kernels, scope.kernels.pack(torch.cat([positions + row for row in types[:2]])))
+    tables = {"position": pooler.encoder.num_positions, "token_type": pooler.encoder.num_token_types}
+
+    def pack() -> Matrix:
+        positions, types = (
+            scope.read(f"{name}_embeddings.weight", rows, size).float() for name, rows in tables.items()
+        )
+        return scope.kernels.pack(torch.cat([positions + row for row in types[:2]]))
+
+    return Embedding(scope.kernels, scope.checkpoint.derive(pack, mixes=True))
 
 
 def _layer_norm(scope: Weights) -> Norm:
-    config, kernels, name = scope.config, scope.kernels, f"{scope.prefix}LayerNorm"
+    config, name = scope.config, f"{scope.prefix}LayerNorm"
     if f"{name}.gamma" not in scope.checkpoint.names:  # TensorFlow's names, which the first checkpoints kept
         return scope.layer_norm("LayerNorm", config.hidden_size, config.norm_eps)
-    stored = (scope.checkpoint.read(f"{name}.{part}", (config.hidden_size,)) for part in ("gamma", "beta"))
-    gain, bias = (each.to(kernels.device, kernels.activation_dtype, copy=True) for each in stored)
+    gain, bias = (scope.vector(f"LayerNorm.{part}", config.hidden_size) for part in ("gamma", "beta"))
     return Norm(gain, config.norm_eps, bias, centered=True)

@@ -13,7 +13,7 @@ from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.rotary import Rotary
 from tokenmill.models.loader import Weights
 from tokenmill.parallel import Peers
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.ledger import NotedCheckpoint
 
 # Modules after the layers. A model that pools reads those that its Pooler names, and has no use for the others.
 _HEADS = frozenset(("lm_head", "cls", "pooler", "score", "classifier"))
@@ -21,7 +21,7 @@ _HEADS = frozenset(("lm_head", "cls", "pooler", "score", "classifier"))
 
 def load_model(
     config: ModelConfig,
-    checkpoint: Checkpoint,
+    checkpoint: NotedCheckpoint,
     kernels: Kernels,
     rotary: Rotary | None,
     bank: AdapterBank | None,
@@ -30,12 +30,16 @@ def load_model(
     module = "bert" if config.pooler and config.pooler.encoder else config.family
     family = load_plugin(config.plugin) if config.plugin else import_module(f"tokenmill.models.{module}")
     model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
-    left_over = [name for name in checkpoint.unread() if not name.endswith(tuple(getattr(family, "UNUSED", ())))]
-    if hasattr(family, "is_unused"):
-        left_over = [name for name in left_over if not family.is_unused(config, name)]
-    if config.pooler is not None:
-        left_over = [name for name in left_over if _HEADS.isdisjoint(name.split("."))]
-    check_all_used(config, left_over)
+
+    def is_unused(name: str) -> bool:
+        return (
+            name.endswith(tuple(getattr(family, "UNUSED", ())))
+            or (hasattr(family, "is_unused") and family.is_unused(config, name))
+            or (config.pooler is not None and not _HEADS.isdisjoint(name.split(".")))
+        )
+
+    checkpoint.note_unused(is_unused)
+    check_all_used(config, [name for name in checkpoint.unread() if not is_unused(name)])
     if not config.plugin:
         return model
     if [spec.window for spec in model.attention_specs] != [config.windows[each] for each in _held(config, peers)]:

@@ -47,10 +47,13 @@ def mixture(
     config, kernels, shards = weights.config.experts, weights.kernels, weights.peers.shards
     assert config is not None
     reader = _Reader(weights / "experts", config, layout)
-    (router,) = weights.read_matrix(layout.router, weights.held(config.count), Axis.of(weights.config.hidden_size))
-    bias = weights.read(f"{layout.router}.bias", config.count) if layout.bias else None
-    scores = kernels.pack(dense(router), bias) if weights.is_held else NOT_HELD
-    up, down = reader.up(), reader.down()
+
+    def router() -> Matrix:
+        (weight,) = weights.read_matrix(layout.router, weights.held(config.count), Axis.of(weights.config.hidden_size))
+        bias = weights.read(f"{layout.router}.bias", config.count) if layout.bias else None
+        return kernels.pack(dense(weight), bias) if weights.is_held else NOT_HELD
+
+    scores, up, down = (weights.checkpoint.derive(make) for make in (router, reader.up, reader.down))
     experts = Experts(scores, up, down, activation, config.num_chosen, config.renormalised, router_norm, scales)
     if shards.size == 1:
         return Mixture(kernels, experts, norm, shared)

@@ -37,7 +37,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         specs[index] = attention.spec
         norms = _norm(scope, "post_attention_layernorm"), _norm(scope, "post_feedforward_layernorm")
         parts = attention, _feed_forward(scope), kernels, *norms
-        factor = replace(scope, is_held=True).floats("layer_scalar", 1).item()
+        factor = replace(scope, is_held=True).read("layer_scalar", 1).item()
         if inputs is None:
             return SandwichLayer(*parts, factor)
         size = len(inputs.norm.gain)
@@ -82,13 +82,13 @@ def _feed_forward(layer: Weights) -> FeedForward:
     config, mlp = layer.config, gated_mlp(layer / "mlp", _norm(layer, "pre_feedforward_layernorm"))
     if config.experts is None:
         return mlp
-    router_gain = layer.floats("router.scale", config.hidden_size) * config.hidden_size**-0.5
+    router_gain = layer.vector("router.scale", config.hidden_size, lambda gain: gain.float() * config.hidden_size**-0.5)
     experts = mixture(
         layer,
         _norm(layer, "pre_feedforward_layernorm_2"),
         ExpertsLayout(router="router.proj"),
         config.activation,
-        router_norm=Norm(router_gain.to(layer.kernels.activation_dtype), config.norm_eps),
+        router_norm=Norm(router_gain, config.norm_eps),
         scales=layer.floats("router.per_expert_scale", config.experts.count),
     )
     mlp_norm, experts_norm = _norm(layer, "post_feedforward_layernorm_1"), _norm(layer, "post_feedforward_layernorm_2")

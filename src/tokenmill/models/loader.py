@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into layers. Every tensor must be used, and every layer must find its tensors.
 
 Every rank walks the whole model, so all make the same checks, but reads only its own stage and shard.
+Whatever a layer keeps is made within `checkpoint.derive`, so that other weights can replace it.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,12 +24,13 @@ from tokenmill.layers.rotary import Rotary
 from tokenmill.layers.sharded import ReorderedLinear, ShardedEmbedding, ShardedHead, SummedLinear
 from tokenmill.logs import logger
 from tokenmill.parallel import Peers
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.ledger import NotedCheckpoint
 from tokenmill.weights.quantised.on_load import as_configured, read_as_configured
 from tokenmill.weights.quantised.stacking import dense, stack
 from tokenmill.weights.window import Window
 
 NOT_HELD = Matrix(torch.empty(0), 0, 0)  # in the place of another stage's matrix
+Change = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Weights:
     """
 
     config: ModelConfig
-    checkpoint: Checkpoint
+    checkpoint: NotedCheckpoint
     kernels: Kernels
     rotary: Rotary | None
     bank: AdapterBank | None
@@ -96,16 +98,21 @@ class Weights:
         `in_floats` is for a matrix of a few rows, which gains nothing from being quantised.
         """
         rows, columns = {name: self.held(size) for name, size in outputs.items()}, Axis.of(inputs)
-        parts = [part for name, axis in rows.items() for part in self.read_matrix(name, axis, columns, transposed)]
-        biases = torch.cat([self.read(f"{name}.bias", axis) for name, axis in rows.items()]) if bias else None
-        device, order, shards = self.kernels.device, None, self.peers.shards
-        weight = stack([dense(part) for part in parts] if in_floats else parts, device)
-        if not columns.is_whole:
-            assert norm is None and activation is None
-            biases = biases if shards.is_first else None
-            if isinstance(weight, Quantised) and weight.order is not None:
-                order, weight = weight.order.clone(), replace(weight, order=None)
-        matrix = self._pack(weight if in_floats else as_configured(weight, self.config, device), biases, gated=gated)
+        device, shards = self.kernels.device, self.peers.shards
+        assert columns.is_whole or (norm is None and activation is None)
+
+        def pack() -> tuple[Matrix, Tensor | None]:
+            parts = [part for name, axis in rows.items() for part in self.read_matrix(name, axis, columns, transposed)]
+            biases = torch.cat([self.read(f"{name}.bias", axis) for name, axis in rows.items()]) if bias else None
+            weight, order = stack([dense(part) for part in parts] if in_floats else parts, device), None
+            if not columns.is_whole:
+                biases = biases if shards.is_first else None
+                if isinstance(weight, Quantised) and weight.order is not None:
+                    order, weight = weight.order.clone(), replace(weight, order=None)
+            weight = weight if in_floats else as_configured(weight, self.config, device)
+            return self._pack(weight, biases, gated=gated), order
+
+        matrix, order = self.checkpoint.derive(pack)
         target = partial(Target, inputs=columns, is_transposed=transposed, order=None if order is None else order.cpu())
         slots = self._slots(matrix, {name: target(axis) for name, axis in rows.items()})
         if columns.is_whole:
@@ -115,14 +122,14 @@ class Weights:
         return ReorderedLinear(self.kernels, matrix, slots=slots, shards=shards, widths=columns.widths, order=order)
 
     def embedding(self, name: str, rows: int, size: int, *, skipped_rows: int = 0) -> Embedding:
-        table = self.read(f"{name}.weight", skipped_rows + rows, size)
-        return Embedding(self.kernels, self.kernels.pack(table[skipped_rows:]))
+        read = partial(self.read, f"{name}.weight", skipped_rows + rows, size)
+        return Embedding(self.kernels, self.checkpoint.derive(lambda: self.kernels.pack(read()[skipped_rows:])))
 
     def shared_out_embedding(self, name: str, rows: int, size: int) -> Embedding:
         """For a table as large as a vocabulary, of which each shard holds some rows."""
         shards = self.peers.shards
         tokens = Axis.shared_out(rows, shards)
-        table = self._pack(self.read(f"{name}.weight", tokens, size))
+        table = self._table(name, tokens, size)
         if shards.size == 1:
             return Embedding(self.kernels, table)
         return ShardedEmbedding(self.kernels, table, shards=shards, rows=tokens.held[0])
@@ -134,12 +141,16 @@ class Weights:
         first, last = replace(self, is_held=stages.is_first), replace(self, prefix="", is_held=stages.is_last)
         table_rows, head_rows = first.held(tokens), last.held(tokens)
         if self.config.pooler is not None:
-            table, head = self._pack(self.read(f"{name}.weight", table_rows, width.size)), None
+            table, head = self._table(name, table_rows, width.size), None
         elif self.config.tie_word_embeddings:
             needed = table_rows if stages.is_first else head_rows
-            table, head = self._vocabulary_matrices(name, needed, needed, width, head_bias)
+            table, head = self.checkpoint.derive(partial(self._tied_matrices, name, needed, width, head_bias))
+            if table.data is head.data:
+                self.checkpoint.note_tie(f"{self.prefix}{name}.weight", "lm_head.weight")
         else:
-            table, head = self._vocabulary_matrices(name, table_rows, head_rows, width, head_bias)
+            read = partial(last.read_matrix, "lm_head", head_rows, width)
+            head = self.checkpoint.derive(lambda: self._head(read()[0], head_rows, head_bias))
+            table = self._table(name, table_rows, width.size)
         table_slots = first._slots(table, {name: Target(width, table_rows, is_table=True)})
         embedding = Embedding(self.kernels, table, table_slots)
         if shards.size > 1:
@@ -153,18 +164,22 @@ class Weights:
 
     def rms_norm(self, name: str, size: int, eps: float, *, offset: float = 0.0) -> Norm:
         """Its gain is the stored weight plus `offset`."""
-        gain = self.read(f"{name}.weight", size)
-        return Norm(self._vector(gain.float() + offset if offset else gain), eps)
+        return Norm(self.vector(f"{name}.weight", size, lambda gain: gain.float() + offset if offset else gain), eps)
 
     def layer_norm(self, name: str, size: int, eps: float, *, affine: bool = True) -> Norm:
         if not affine:
-            return Norm(self._vector(torch.ones(size)), eps, centered=True)
-        gain, bias = (self._vector(self.read(f"{name}.{part}", size)) for part in ("weight", "bias"))
+            return Norm(self._activations(torch.ones(size)), eps, centered=True)
+        gain, bias = (self.vector(f"{name}.{part}", size) for part in ("weight", "bias"))
         return Norm(gain, eps, bias, centered=True)
 
-    def floats(self, name: str, rows: int | Axis, *columns: int) -> Tensor:
-        """A copy in float32, on the device."""
-        return self.read(name, rows, *columns).to(self.kernels.device, torch.float32, copy=True)
+    def vector(self, name: str, size: int, then: Change = lambda values: values) -> Tensor:
+        """What `then` makes of the stored values, as activations."""
+        return self.checkpoint.derive(lambda: self._activations(then(self.read(name, size))))
+
+    def floats(self, name: str, rows: int | Axis, *columns: int, then: Change = lambda values: values) -> Tensor:
+        """What `then` makes of a copy in float32, on the device."""
+        read = partial(self.read, name, rows, *columns)
+        return self.checkpoint.derive(lambda: then(read().to(self.kernels.device, torch.float32, copy=True)))
 
     def held(self, size: int | Axis) -> Axis:
         return Axis.of(size) if self.is_held else Axis.of(size).emptied()
@@ -184,25 +199,28 @@ class Weights:
             return [self.checkpoint.read_matrix(*module, transposed=transposed, window=each) for each in windows]
         return [read_as_configured(self.checkpoint, self.config, *module, transposed=transposed, window=windows[0])]
 
-    def _vocabulary_matrices(
-        self, name: str, table_rows: Axis, head_rows: Axis, width: Axis, head_bias: bool
-    ) -> tuple[Matrix, Matrix]:
-        """Where they are tied, a checkpoint may hold either."""
-        root, config, head = replace(self, prefix=""), self.config, None
-        if self.checkpoint.has_matrix("lm_head") or not config.tie_word_embeddings:
-            (head,) = root.read_matrix("lm_head", head_rows, width)
-        if head is not None and config.tie_word_embeddings and not self.checkpoint.has_matrix(self.prefix + name):
+    def _table(self, name: str, rows: Axis, size: int) -> Matrix:
+        return self.checkpoint.derive(lambda: self._pack(self.read(f"{name}.weight", rows, size)))
+
+    def _head(self, weight: Tensor | Quantised, rows: Axis, has_bias: bool) -> Matrix:
+        bias = replace(self, prefix="").read("lm_head.bias", rows) if has_bias else None
+        return self._pack(as_configured(weight, self.config, self.kernels.device, is_head=True), bias)
+
+    def _tied_matrices(self, name: str, rows: Axis, width: Axis, head_bias: bool) -> tuple[Matrix, Matrix]:
+        """The table and the head, of which a checkpoint may hold either."""
+        head = None
+        if self.checkpoint.has_matrix("lm_head"):
+            (head,) = replace(self, prefix="").read_matrix("lm_head", rows, width)
+        if head is not None and not self.checkpoint.has_matrix(self.prefix + name):
             table = head
         else:
-            table = self.read(f"{name}.weight", table_rows, width.size)
-        tied = config.tie_word_embeddings and (head is None or head is table or _are_equal(head, table))
-        if config.tie_word_embeddings and not tied and head_rows.num_held:
+            table = self.read(f"{name}.weight", rows, width.size)
+        tied = head is None or head is table or _are_equal(head, table)
+        if not tied and rows.num_held:
             logger.warning(
                 "config.json ties lm_head to the embeddings, but their weights differ: using both as stored."
             )
-        bias = root.read("lm_head.bias", head_rows) if head_bias else None
-        weight = as_configured(table if head is None else head, config, self.kernels.device, is_head=True)
-        matrix = self._pack(weight, bias)
+        matrix = self._head(table if head is None else head, rows, head_bias)
         return replace(matrix, bias=None) if tied else self._pack(table), matrix
 
     def _slots(self, matrix: Matrix, targets: Mapping[str, Target]) -> AdapterSlots | None:
@@ -213,7 +231,7 @@ class Weights:
     def _pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return self.kernels.pack(weight, bias, gated=gated) if weight.shape[0] else NOT_HELD
 
-    def _vector(self, values: Tensor) -> Tensor:
+    def _activations(self, values: Tensor) -> Tensor:
         return values.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
 
 

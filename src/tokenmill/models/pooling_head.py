@@ -12,28 +12,30 @@ from tokenmill.errors import ModelError
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.weights.checkpoint import Checkpoint
 from tokenmill.weights.formats import map_tensors
+from tokenmill.weights.ledger import NotedCheckpoint
 
 _TOKEN_TABLES = ("embed_tokens.weight", "wte.weight")
 
 
 def read_pooling_head(
-    model: ModelConfig, checkpoint: Checkpoint, files: ModelFiles, label_token_ids: Sequence[int]
+    model: ModelConfig, checkpoint: NotedCheckpoint, files: ModelFiles, label_token_ids: Sequence[int]
 ) -> PoolingHead:
     pooler = model.pooler
     assert pooler is not None
 
     def read(dense: Dense, part: str, *shape: int) -> Tensor:
         name = f"{dense.module}.{part}"
-        if dense.file is None:
-            other_name = name.replace("score.", "classifier.")  # in some decoders that classify tokens
-            stored = checkpoint.read(_full_name(checkpoint, name, other_name), shape)
-        else:
-            stored = _read_file(files, dense.file, name, shape)
-        return stored.to(checkpoint.device, torch.float32, copy=True)
+        if dense.file is not None:
+            return _read_file(files, dense.file, name, shape).to(checkpoint.device, torch.float32, copy=True)
+        name = _full_name(checkpoint, name, name.replace("score.", "classifier."))  # in some that classify tokens
+        return checkpoint.derive(lambda: checkpoint.read(name, shape).to(checkpoint.device, torch.float32, copy=True))
+
+    def label_rows() -> Tensor:
+        rows = _token_rows(model, checkpoint, label_token_ids)
+        return rows[1:] - rows[:1] if pooler.subtracts_tokens else rows
 
     if label_token_ids:
-        rows = _token_rows(model, checkpoint, label_token_ids)
-        return PoolingHead(pooler, [(rows[1:] - rows[:1] if pooler.subtracts_tokens else rows, None)])
+        return PoolingHead(pooler, [(checkpoint.derive(label_rows), None)])
     weights = [
         (read(each, "weight", each.outputs, each.inputs), read(each, "bias", each.outputs) if each.bias else None)
         for each in pooler.dense

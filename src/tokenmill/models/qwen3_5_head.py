@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.config.multi_token import head_shape
 from tokenmill.errors import ModelError
-from tokenmill.kernels.operands import Norm
+from tokenmill.kernels.operands import Matrix, Norm
 from tokenmill.layers.blocks import DecoderLayer
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.linear import Head, Linear
@@ -29,14 +29,18 @@ def build_head(model: Decoder, weights: Weights, source: str) -> MultiTokenHead:
     def norm(scope: Weights, name: str) -> Norm:
         return scope.rms_norm(name, size, config.norm_eps, offset=NORM_OFFSET)
 
-    joining = dense(checkpoint.read_matrix(f"{head.prefix}fc", size, 2 * size))
+    def pack_joining() -> tuple[Matrix, Matrix]:
+        joining = dense(checkpoint.read_matrix(f"{head.prefix}fc", size, 2 * size))
+        return kernels.pack(joining[:, :size]), kernels.pack(joining[:, size:])
+
+    of_token, of_state = checkpoint.derive(pack_joining)
     assert isinstance(model.logits, Head) and model.logits.norm is not None
     built = MultiTokenHead(
         kernels,
         model_norm=model.logits.norm,
         embed=model.embed,
-        of_token=Linear(kernels, kernels.pack(joining[:, :size]), norm(head, "pre_fc_norm_embedding")),
-        of_state=Linear(kernels, kernels.pack(joining[:, size:]), norm(head, "pre_fc_norm_hidden")),
+        of_token=Linear(kernels, of_token, norm(head, "pre_fc_norm_embedding")),
+        of_state=Linear(kernels, of_state, norm(head, "pre_fc_norm_hidden")),
         layer=DecoderLayer(
             gated_attention(0, layer / "self_attn", norm(layer, "input_layernorm")),
             feed_forward(layer / "mlp", norm(layer, "post_attention_layernorm")),

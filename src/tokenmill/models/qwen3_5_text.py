@@ -58,8 +58,10 @@ def delta_net(weights: Weights, norm: Norm) -> Recurrence:
         heads.num_held,
         config.key_size,
         config.value_size,
-        convolution=weights.floats("conv1d.weight", convolved, 1, config.convolution_width)[:, 0].T.contiguous(),
-        decay_rates=weights.floats("A_log", heads).exp(),
+        convolution=weights.floats(
+            "conv1d.weight", convolved, 1, config.convolution_width, then=lambda taps: taps[:, 0].T.contiguous()
+        ),
+        decay_rates=weights.floats("A_log", heads, then=lambda logs: logs.exp()),
         step_bias=weights.floats("dt_bias", heads),
         norm=weights.rms_norm("norm", config.value_size, weights.config.norm_eps),
     )

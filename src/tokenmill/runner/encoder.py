@@ -66,6 +66,15 @@ class EncoderRunner:
 
     begin = launch
 
+    def caches(self) -> list[torch.Tensor]:
+        return [self._cache.keys, self._cache.values]
+
+    def forget_recordings(self) -> None:
+        self._recorder.forget()
+
+    def forget_images(self) -> None:
+        """It takes none."""
+
     def _layout(self, tokens: int) -> tuple[dict[str, slice], int]:
         return _layout(tokens, min(tokens, self._limits.max_num_seqs))
 

@@ -90,6 +90,9 @@ class Sight:
     peers: Peers
     _kept: Recent[Tensor] = field(default_factory=lambda: Recent(KEPT_BYTES, lambda each: each.nbytes))
 
+    def forget(self) -> None:
+        self._kept.clear()
+
     def images_of(self, plan: Plan) -> StepImages | None:
         if not (runs := list(_runs(plan.chunks))):
             return None

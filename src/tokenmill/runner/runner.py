@@ -85,6 +85,16 @@ class Runner:
     def is_recording(self, wanted: bool) -> None:
         self._recorder = self._devices_recorder if wanted else Recorder()
 
+    def caches(self) -> list[Tensor]:
+        return [each for cache in self._caches for each in cache if isinstance(each, Tensor)]
+
+    def forget_recordings(self) -> None:
+        self._devices_recorder.forget()
+
+    def forget_images(self) -> None:
+        if self.sight is not None:
+            self.sight.forget()
+
     def launch(self, plan: Plan) -> StepInFlight:
         return self.begin(plan).finish()
 

@@ -6,7 +6,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from tokenmill.api.remote import ReplicaLostError
-from tokenmill.errors import EngineDeadError, ValidationError
+from tokenmill.errors import EngineDeadError, EngineNotReadyError, ValidationError
 
 _MAX_MESSAGE_CHARACTERS = 2000
 _TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
@@ -58,6 +58,8 @@ def _as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, ValidationError):
         return ApiError(400, str(error), parameter=error.parameter)
+    if isinstance(error, EngineNotReadyError):
+        return ApiError(503, str(error))
     if isinstance(error, EngineDeadError):
         return ApiError(503 if isinstance(error, StoppedError | ReplicaLostError) else 500, str(error))
     if isinstance(error, HTTPException):

@@ -16,7 +16,7 @@ from tokenmill.server.bodies import handle_body, json_response
 from tokenmill.server.errors import ErrorBody, ErrorResponse
 from tokenmill.server.generation import Generation, GenerationResponse
 from tokenmill.server.pooling import PoolingCall, PoolingResponse
-from tokenmill.server.protocol import adapters, chat, completions, invocations, models, tokenize
+from tokenmill.server.protocol import adapters, chat, completions, invocations, models, tokenize, training
 from tokenmill.server.protocol.messages import handlers as messages
 from tokenmill.server.protocol.messages.reply import MessageReply, MessagesError, StreamEvent, TokenCount
 from tokenmill.server.protocol.messages.request import CountTokensRequest, MessagesRequest
@@ -187,7 +187,14 @@ def all_routes() -> list[Route]:
             Route("POST", "/v1/unload_lora_adapter", "Remove one", adapters.unload, adapters.UnloadAdapterRequest),
         ]
     if switch("SERVER_DEV_MODE"):
-        routes.append(
-            Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success)
-        )
+        routes += [
+            Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success),
+            Route("POST", "/sleep", "Give memory back, by ?level= and ?mode=", training.sleep),
+            Route("POST", "/wake_up", "Take it again, by ?tags=", training.wake_up),
+            Route("GET", "/is_sleeping", "Whether any of it is asleep", training.is_sleeping, reply=training.Sleeping),
+            Route(
+                *("POST", "/collective_rpc", "Replace the weights, by the method reload_weights"),
+                *(training.collective_rpc, training.RpcRequest, training.RpcResults),
+            ),
+        ]
     return routes

@@ -84,9 +84,7 @@ def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
     """Downloads the weights if need be."""
     if config.args.load_format == "dummy":
         return _DummyCheckpoint(config.model, device)
-    selected = select_weight_files(config.files, config.args.load_format)
-    paths = config.files.fetch(selected.names)
-    (tensors, homes), quantisation = _gather(paths, selected.index), config.model.quantisation
+    (tensors, homes), quantisation = _gather(config), config.model.quantisation
     if quantisation and quantisation.method == "bitsandbytes":
         then = f"quantised to {config.model.quantise_to}"
         logger.info(
@@ -97,7 +95,12 @@ def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
             else 'take the memory of unquantised ones; quantization="int8" halves that',
         )
     uploader = Uploader(homes, device) if _needs_upload(device) else None
-    return _StoredCheckpoint(config, tensors, MappedPages(paths, tensors.values()), device, uploader)
+    return _StoredCheckpoint(config, tensors, MappedPages(set(homes.values()), tensors.values()), device, uploader)
+
+
+def map_checkpoint(config: EngineConfig) -> dict[str, torch.Tensor]:
+    """The tensors as they are stored, unchecked."""
+    return _gather(config)[0]
 
 
 def _needs_upload(device: torch.device) -> bool:
@@ -105,13 +108,14 @@ def _needs_upload(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _gather(paths: list[Path], index: dict[str, str]) -> tuple[dict[str, torch.Tensor], dict[str, Path]]:
+def _gather(config: EngineConfig) -> tuple[dict[str, torch.Tensor], dict[str, Path]]:
     """The tensors, and the file of each."""
     tensors: dict[str, torch.Tensor] = {}
     homes: dict[str, Path] = {}
-    for path in paths:
+    selected = select_weight_files(config.files, config.args.load_format)
+    for path in config.files.fetch(selected.names):
         for name, tensor in map_tensors(path).items():
-            if name in index and Path(index[name]).name != path.name:
+            if name in selected.index and Path(selected.index[name]).name != path.name:
                 continue
             if name in homes:
                 raise ModelError(f"The tensor {name!r} is in both {homes[name]} and {path}; move the stale file away.")

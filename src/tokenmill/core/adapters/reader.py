@@ -38,6 +38,20 @@ class AdapterReader:
         paths = [config.files.folder / name for name in names if not name.endswith(WEIGHT_FILES)]
         self._base_paths = [path for path in paths if path.exists()]
         self._base_stamp = stamp(self._base_paths)
+        self._is_base_replaced = False
+        self._dependant: str | None = None  # an adapter that was fitted to the base's files
+
+    def leave_base(self, *, only_checks: bool) -> None:
+        """Before the model gets other weights than those of its files."""
+        if self._dependant is not None:
+            raise ModelError(
+                f"The adapter {self._dependant!r} was fitted to the present weights (it has DoRA's gains or saved "
+                "modules), so they cannot be replaced; start an engine from the new ones."
+            )
+        self._is_base_replaced |= not only_checks
+
+    def return_to_base(self) -> None:
+        self._is_base_replaced = False
 
     def read(self, files: AdapterFiles) -> tuple[Accepted, dict[str, Factors]]:
         with torch.inference_mode(), _CPU:
@@ -86,14 +100,15 @@ class AdapterReader:
     @contextmanager
     def _base(self, adapter: Adapter) -> Iterator[BaseWeights]:
         source = self._config.files.source
+        needs = f"The adapter {adapter.source!r} must be checked against the weights of {source!r}"
         if stamp(self._base_paths) != self._base_stamp:
-            raise ModelError(
-                f"The adapter {adapter.source!r} must be checked against the weights of {source!r}, whose files have "
-                "changed since they were loaded; start the engine again."
-            )
+            raise ModelError(f"{needs}, whose files have changed since they were loaded; start the engine again.")
         with open_checkpoint(self._config, _CPU) as stored:
             checkpoint = unwrapped(stored, source) if self._merged is None else MergedCheckpoint(stored, self._merged)
             yield BaseWeights(checkpoint, self._bank, _CPU)
+        if self._is_base_replaced:  # asked last, since the step loop's thread may have replaced them meanwhile
+            raise ModelError(f"{needs}, which have been replaced; start an engine from the new ones.")
+        self._dependant = adapter.source
 
 
 def dora_gains(adapter: Adapter, base: BaseWeights) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from tokenmill import link
+from tokenmill import link, upkeep
 from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.parallel import Seat
 from tokenmill.core.ranks.plans import FlatPlan
@@ -59,6 +59,12 @@ class ReadAdapter(Question):
     files: AdapterFiles
 
 
+class Keep(Question):
+    """Every rank answers with Kept."""
+
+    order: upkeep.Sendable
+
+
 class FillSlot(link.Message):
     slot: int
     adapter: int | None  # the number of the question that read it; OWN_ADAPTER; or none, to empty the slot
@@ -100,6 +106,10 @@ class AdapterRead(Answer):
     outcome: link.AdapterLoaded
 
 
+class Kept(Answer):
+    outcome: upkeep.Outcome
+
+
 class Pulse(link.Message):
     """A rank's process is alive, whatever its main thread does."""
 
@@ -118,5 +128,5 @@ class Broke(link.Message):
     in_collective: bool  # so the cause may lie in another rank
 
 
-Order: TypeAlias = Assign | Meet | Load | Run | Begin | Finish | ReadAdapter | FillSlot | DropAdapter
-Word: TypeAlias = Port | Met | Loaded | Ran | Drafted | AdapterRead | Pulse | Logged | Broke
+Order: TypeAlias = Assign | Meet | Load | Run | Begin | Finish | ReadAdapter | Keep | FillSlot | DropAdapter
+Word: TypeAlias = Port | Met | Loaded | Ran | Drafted | AdapterRead | Kept | Pulse | Logged | Broke

@@ -12,6 +12,7 @@ from tokenmill.config.parallel import uses_ray
 from tokenmill.core.ranks import messages
 from tokenmill.core.ranks.adapters import RankAdapters
 from tokenmill.core.ranks.crew import Crew, Mailbox
+from tokenmill.core.ranks.keeper import RankKeeper
 from tokenmill.core.ranks.placement import Placement, place_here
 from tokenmill.core.ranks.plans import Flattener
 from tokenmill.core.started import Started
@@ -96,7 +97,8 @@ def start_ranks(config: EngineConfig) -> Started:
     first_of_last_stage = crew.size - config.args.tensor_parallel_size
     step_seconds = stall_seconds or link.STALL_SECONDS[ready.device]
     runner = RankRunner(crew, step_seconds, first_of_last_stage, config.model.vocab_size)
-    return Started(runner, ready.limits, ready.device, ready.dtype, crew.close, adapters, check=crew.check)
+    keeper = RankKeeper(crew, config.args.distributed_timeout_seconds)
+    return Started(runner, ready.limits, ready.device, ready.dtype, crew.close, adapters, None, crew.check, keeper)
 
 
 def _place(config: EngineConfig) -> Placement:

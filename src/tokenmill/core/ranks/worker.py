@@ -87,6 +87,9 @@ def _serve(line: Line, started: Started, *, answers: bool) -> None:
         elif isinstance(order, messages.Begin):
             if answers and begun.drafts is not None:
                 line.send(messages.Drafted(order.number, list(begun.draft_ids())))
+        elif isinstance(order, messages.Keep):
+            assert started.keeper is not None
+            line.send(messages.Kept(order.number, started.keeper.obey(order.order)))
         elif order is not None:
             assert adapters is not None
             adapters.obey(order)

@@ -14,7 +14,7 @@ from tokenmill.kernels.cpu.call import Call, Fields
 from tokenmill.kernels.cpu.fields import ACTIVATIONS, DTYPES
 from tokenmill.kernels.cpu.layout import PanelEncoding, band_row_floats, dense_numbers, quantised_bytes, round_up
 from tokenmill.kernels.cpu.library import choose_variant
-from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor
+from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor, trim_heap
 from tokenmill.kernels.cpu.pool import Pool
 from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
 from tokenmill.kernels.interface import Kernels, Recorder
@@ -62,9 +62,13 @@ class CpuKernels(Kernels):
     def recorder(self) -> Recorder:
         return CpuRecorder(self._pool)
 
+    def trim(self) -> None:
+        self._weights = WeightMemory()
+        trim_heap()
+
     def close(self) -> None:
         self._pool.close()
-        self._weights = WeightMemory()
+        self.trim()
 
     def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return self.pack_stack(weight, bias, 1, gated=gated)

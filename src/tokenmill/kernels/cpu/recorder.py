@@ -73,6 +73,9 @@ class CpuRecorder(Recorder):
             self._recorded[key] = copy_context().run(self._record, part)
         self._pool.run(self._recorded[key].program, rows)
 
+    def forget(self) -> None:
+        self._recorded, self._buffers = {}, []
+
     def _record(self, part: Callable[[], object]) -> Recording:
         recording = Recording(self._pool, self._buffers)
         _in_progress.set(recording)

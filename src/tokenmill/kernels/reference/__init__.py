@@ -39,9 +39,12 @@ class ReferenceKernels(Kernels):
         self.device = device
         self.dtype = self.activation_dtype = dtype
 
-    def close(self) -> None:
+    def trim(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self.trim()
 
     def pack(self, weight: Tensor | Quantised, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         if isinstance(weight, Quantised):

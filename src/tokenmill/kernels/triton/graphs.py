@@ -38,6 +38,10 @@ class GraphRecorder(Recorder):
             graph = self._graphs[key] = self._graphs[key] or self._capture(part)
             graph.replay()
 
+    def forget(self) -> None:
+        """A pool ends with its last graph, so later ones need another."""
+        self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
+
     def _capture(self, part: Callable[[], object]) -> torch.cuda.CUDAGraph:
         # Not torch.cuda.graph, which waits for the card and collects garbage each time. "relaxed" leaves the
         # process's other threads free to use CUDA.

@@ -11,8 +11,8 @@ from tokenmill.config.borrowed import refusal
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.text_files import plain_folder
 from tokenmill.errors import ModelError
-from tokenmill.kernels.interface import Kernels
 from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.selection import select_weight_files
 from tokenmill.weights.window import StackShape, Window
 
 _USE_SAFETENSORS = {"safetensors": True, "pt": False}
@@ -31,17 +31,18 @@ def needs_conversion(model: Any, checkpoint: Checkpoint) -> bool:
     )
 
 
-def converted(model: Any, config: EngineConfig, kernels: Kernels) -> Checkpoint:
+def converted(model_class: Any, their_config: Any, dtype: torch.dtype, config: EngineConfig) -> dict[str, Tensor]:
     """What from_pretrained makes of the files. Tensors that it leaves as they are stay mapped, and are not copied."""
     shape, source, folder = config.model, config.files.source, config.files.folder
     unusable = {"a quantised checkpoint": shape.quantisation, "an adapter": config.adapter}
     for what, is_used in (unusable | {"enable_lora": config.args.enable_lora}).items():
         if is_used:
             raise refusal(shape.family, f"{what} needs tensors that bear the names of the model's parameters")
-    loaded, report = type(model).from_pretrained(
+    config.files.fetch(select_weight_files(config.files, config.args.load_format).names)
+    loaded, report = model_class.from_pretrained(
         plain_folder({name: folder / name for name in config.files.names if config.files.on_disk(name)}, folder),
-        config=model.config,
-        dtype=kernels.dtype,
+        config=their_config,
+        dtype=dtype,
         use_safetensors=_USE_SAFETENSORS.get(config.args.load_format),
         attn_implementation="eager",
         local_files_only=True,
@@ -53,10 +54,10 @@ def converted(model: Any, config: EngineConfig, kernels: Kernels) -> Checkpoint:
                 f"The weights of {source!r} {problem} the tensor {min(report[key])!r}; "
                 "check that every shard is there and that config.json belongs to them."
             )
-    return _ConvertedCheckpoint(loaded.state_dict())
+    return dict(loaded.state_dict())
 
 
-class _ConvertedCheckpoint(Checkpoint):
+class ConvertedCheckpoint(Checkpoint):
     """It lets go of each matrix as it is read. Vectors may be read twice."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.errors import TokenmillError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.logs import logger
-from tokenmill.models.borrowed.converted import converted, needs_conversion
+from tokenmill.models.borrowed.converted import ConvertedCheckpoint, converted, needs_conversion
 from tokenmill.models.borrowed.decoder import BorrowedDecoder, TheirModel
 from tokenmill.models.borrowed.packed import Packed, parameters_on_meta
 from tokenmill.models.borrowed.survey import survey
@@ -50,13 +51,18 @@ def load_borrowed(config: EngineConfig, weights: Weights) -> BorrowedDecoder:
     with refusing_failures(config.model):
         model = _without_weights(config.model, weights.kernels)
         if needs_conversion(model, weights.checkpoint):
-            weights = replace(weights, checkpoint=converted(model, config, weights.kernels))
+            convert = partial(converted, type(model), model.config, weights.kernels.dtype)
+            weights.checkpoint.read_converted(ConvertedCheckpoint(convert(config)), convert)
         _fill(model, weights)
         _choose_experts(model, weights)
         decoder = BorrowedDecoder.of(TheirModel(model, survey(model, weights), weights.kernels))
     ignored = [re.compile(each) for each in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()]
-    left_over = [name for name in weights.checkpoint.unread() if not name.endswith(ROTARY_BUFFERS)]
-    check_all_used(config.model, [name for name in left_over if not any(each.search(name) for each in ignored)])
+
+    def is_unused(name: str) -> bool:
+        return name.endswith(ROTARY_BUFFERS) or any(each.search(name) for each in ignored)
+
+    weights.checkpoint.note_unused(is_unused)
+    check_all_used(config.model, [name for name in weights.checkpoint.unread() if not is_unused(name)])
     return decoder
 
 
@@ -93,13 +99,19 @@ def _fill(model: Any, weights: Weights) -> None:
             placed[id(tensor)] = Packed.of(tensor, device, layer)
         else:
             stored = [each for each in names[id(tensor)] if each in weights.checkpoint.names] or [name]
-            values = [weights.checkpoint.read(each, tensor.shape) for each in stored]
-            if not all(torch.equal(values[0], each) for each in values[1:]):
-                raise refusal(weights.config.family, f"it ties {' and '.join(stored)}, whose weights differ")
-            placed[id(tensor)] = values[0].to(device, torch.float32 if is_delicate else tensor.dtype, copy=True)
+            read = partial(_read, weights, stored, tensor.shape, torch.float32 if is_delicate else tensor.dtype)
+            placed[id(tensor)] = weights.checkpoint.derive(read)
+            weights.checkpoint.note_tie(*names[id(tensor)])
         (module._parameters if leaf in module._parameters else module._buffers)[leaf] = placed[id(tensor)]
     for module in model.modules():
         module._buffers.update({name: each.to(device) for name, each in module._buffers.items() if each is not None})
+
+
+def _read(weights: Weights, names: list[str], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    values = [weights.checkpoint.read(name, shape) for name in names]
+    if not all(torch.equal(values[0], each) for each in values[1:]):
+        raise refusal(weights.config.family, f"it ties {' and '.join(names)}, whose weights differ")
+    return values[0].to(weights.kernels.device, dtype, copy=True)
 
 
 def _is_plain_linear(module: nn.Module, path: str) -> bool:

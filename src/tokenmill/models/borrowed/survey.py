@@ -107,10 +107,18 @@ def _spec(call: AttentionCall, weights: Weights) -> AttentionSpec:
         scale=size**-0.5 if scale is None else float(scale),
         window=_window(call, config),
         soft_cap=options.get("softcap") or None,
-        sinks=None if sinks is None else sinks.detach().float().reshape(heads).clone(),
+        sinks=None if sinks is None else _sinks(sinks, call.module, weights).view(heads),
         key_scale=key_scale,
         value_scale=value_scale,
     )
+
+
+def _sinks(sinks: Tensor, module: Any, weights: Weights) -> Tensor:
+    """In float32. They are read again, so that they follow the parameter when it is replaced."""
+    name = next((name for name, parameter in module.named_parameters() if parameter is sinks), None)
+    if name is None:
+        raise refusal(weights.config.family, "its attention's sinks are not one of its parameters")
+    return weights.floats(name, *sinks.shape, then=lambda values: values.to(sinks.dtype).float())
 
 
 def _window(call: AttentionCall, config: ModelConfig) -> int | None:

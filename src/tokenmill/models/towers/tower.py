@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenmill.config.adapter_names import is_for_images
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.vision import VisionConfig
 from tokenmill.errors import ModelError
@@ -21,6 +23,7 @@ from tokenmill.models.towers.siglip import FusedEncoder
 from tokenmill.models.towers.weights import TowerWeights
 from tokenmill.plan import Image
 from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint
+from tokenmill.weights.ledger import Ledger, NotedCheckpoint
 
 # Not cuDNN's, which makes a plan for each new size of image.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -52,18 +55,27 @@ def empty_tower(vision: VisionConfig) -> tuple[Parts, int]:
     return parts, parts.patches_per_token * _bytes_per_patch(theirs.vision_config)
 
 
-def load_tower(config: EngineConfig, kernels: Kernels) -> Tower:
+def load_tower(config: EngineConfig, kernels: Kernels, ledger: Ledger) -> Tower:
     assert config.vision is not None
     parts, bytes_per_token = empty_tower(config.vision)
     args = copy.copy(config.args)
     args.use_tqdm_on_load = False
-    with open_checkpoint(replace(config, args=args), torch.device("cpu")) as checkpoint:
+    with (
+        open_checkpoint(replace(config, args=args), torch.device("cpu")) as stored,
+        NotedCheckpoint(stored, ledger) as checkpoint,
+    ):
         for name, module in parts.modules.items():
             weights = TowerWeights(checkpoint, kernels, _prefix_of(name, checkpoint, config.files.source))
             if name == "vision_model" and kernels.device.type == "cpu":
                 module.add_module("encoder", FusedEncoder(module.encoder, weights / "encoder"))
             weights.fill(module.eval())
+        checkpoint.note_unused(partial(_is_spare, tuple(parts.modules), frozenset(checkpoint.unread())))
     return Tower(parts, kernels, bytes_per_token)
+
+
+def _is_spare(modules: tuple[str, ...], unread: frozenset[str], name: str) -> bool:
+    """Such as the tensors of an audio tower."""
+    return is_for_images(name) and (name in unread or set(modules).isdisjoint(name.split(".")))
 
 
 def _prefix_of(module: str, checkpoint: Checkpoint, source: str) -> str:

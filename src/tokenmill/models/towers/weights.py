@@ -1,6 +1,7 @@
 """Fills a tower's modules from the checkpoint."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tokenmill.kernels.quantised import Quantised
 from tokenmill.layers.linear import Linear
 from tokenmill.models.borrowed.packed import product
 from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.ledger import NotedCheckpoint
 from tokenmill.weights.quantised.stacking import stack
 
 
@@ -46,7 +48,7 @@ class PatchLinear(nn.Module):
 class TowerWeights:
     """Below one module. The checkpoint is on the CPU."""
 
-    checkpoint: Checkpoint
+    checkpoint: NotedCheckpoint
     kernels: Kernels
     prefix: str
 
@@ -54,21 +56,24 @@ class TowerWeights:
         return TowerWeights(self.checkpoint, self.kernels, f"{self.prefix}{name}.")
 
     def tensor(self, name: str, like: Tensor) -> Tensor:
-        stored = self.checkpoint.read(self.prefix + name, like.shape)
-        return stored.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+        read = partial(self.checkpoint.read, self.prefix + name, like.shape)
+        return self.checkpoint.derive(lambda: read().to(self.kernels.device, self.kernels.activation_dtype, copy=True))
 
     def matrix(self, module: nn.Module, *names: str) -> Matrix:
         """Of these linear children, one above the other."""
         children: dict[str, Any] = {name: module.get_submodule(name) for name in names}
+        return self.checkpoint.derive(partial(self._pack, children))
+
+    def _pack(self, children: dict[str, Any]) -> Matrix:
         biases = [self.tensor(f"{name}.bias", each.bias) for name, each in children.items() if each.bias is not None]
-        weights = [self._weight(name, each) for name, each in children.items()]
+        weights = [self._weight(self.checkpoint, name, each) for name, each in children.items()]
         return self.kernels.pack(stack(weights, self.checkpoint.device), torch.cat(biases) if biases else None)
 
     def fill(self, module: nn.Module) -> None:
         """Matrices go to our kernels on a CPU, where those are the faster, and wherever they are quantised."""
         device = self.kernels.device
         for name, child in list(module.named_children()):
-            if type(child) is nn.Linear and (device.type == "cpu" or isinstance(self._weight(name, child), Quantised)):
+            if type(child) is nn.Linear and (device.type == "cpu" or self._is_quantised(name, child)):
                 module.add_module(name, KernelLinear(Linear(self.kernels, self.matrix(module, name))))
             elif isinstance(child, nn.Conv2d | nn.Conv3d):
                 parts = (self.tensor(f"{name}.{part}", child.get_parameter(part)) for part in ("weight", "bias"))
@@ -81,5 +86,8 @@ class TowerWeights:
             is_computed = name in module._non_persistent_buffers_set
             setattr(module, name, buffer.to(device) if is_computed else self.tensor(name, buffer))
 
-    def _weight(self, name: str, linear: nn.Module) -> Tensor | Quantised:
-        return self.checkpoint.read_matrix(self.prefix + name, *linear.get_parameter("weight").shape)
+    def _is_quantised(self, name: str, linear: nn.Module) -> bool:
+        return isinstance(self._weight(self.checkpoint.source, name, linear), Quantised)
+
+    def _weight(self, checkpoint: Checkpoint, name: str, linear: nn.Module) -> Tensor | Quantised:
+        return checkpoint.read_matrix(self.prefix + name, *linear.get_parameter("weight").shape)

@@ -19,6 +19,8 @@ from tokenmill.server.reporting.throughput import Throughput
 
 _Sample = tuple[str, dict[str, str], float]  # the suffix of its name, its own labels, and its value
 
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # by level
+
 # Autoscalers and dashboards that were written for earlier releases of vLLM query these.
 _OLDER_NAMES = {
     "kv_cache_usage_perc": "gpu_cache_usage_perc",
@@ -79,6 +81,9 @@ class ReplicaMetrics:
             yield from self._families(ACCEPTED_BY_PLACE, "Accepted tokens, by place in the draft.", "counter", samples)
         samples = [("", self._cache_settings, 1)]
         yield from self._families("cache_config_info", "The cache's settings, as labels.", "gauge", samples)
+        level = self._replica.outcome.sleep_level
+        samples = [("", {"sleep_state": state}, int(level == at)) for at, state in enumerate(_SLEEP_STATES)]
+        yield from self._families("engine_sleep_state", "1 for the state that the engine is in.", "gauge", samples)
         up = Metric("tokenmill:replica_up", "1 while the replica serves, and 0 once it has ended.", "gauge")
         up.add_sample(up.name, self._labels, int(self._replica.failure is None))
         yield up
