@@ -1,12 +1,16 @@
 """The helpers that programs import from vLLM. Whole programs are in tests/programs."""
 
+import math
 import socket
 
 import pytest
+import torch
 import transformers
 
+from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.config.folders import refused
 from tests.text import vocabularies
+from tokenmill import LLM, SamplingParams
 from tokenmill.compat.weight_transfer.nccl_common import trainer_init
 from tokenmill.renderers.hf import resolve_chat_template
 from tokenmill.tokenizers import get_tokenizer
@@ -43,3 +47,13 @@ def test_an_address_to_listen_on(monkeypatch):
 def test_weights_over_nccl_are_refused():
     with refused("colocate"):
         trainer_init({"master_port": 1})
+
+
+def test_a_trainers_way_to_the_weights(tmp_path):
+    llm = LLM(tiny_checkpoint("llama", tmp_path), skip_tokenizer_init=True, dtype="float32", device="cpu")
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+    assert model.load_weights([("model.norm.weight", torch.zeros(96))]) == {"model.norm.weight"}
+    (output,) = llm.generate({"prompt_token_ids": [5]}, SamplingParams(max_tokens=1, logprobs=0), use_tqdm=False)
+    assert output.outputs[0].cumulative_logprob == pytest.approx(-math.log(VOCAB_SIZE))
+    with pytest.raises(AttributeError, match="no 'named_parameters' here"):
+        model.named_parameters()

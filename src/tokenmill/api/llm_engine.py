@@ -16,6 +16,7 @@ from tokenmill.api.pooling.requests import as_requests
 from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.stepping import StepOutput
 from tokenmill.api.upkeep.offline import TrainingMethods
+from tokenmill.compat.executor import Executor
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.views import CacheView, EngineView, ModelView, ParallelView, SchedulerView
 from tokenmill.errors import ValidationError
@@ -133,6 +134,11 @@ class LLMEngine(TrainingMethods):
             SchedulerView(limits.max_num_seqs, limits.max_num_batched_tokens),
             ParallelView(args.tensor_parallel_size, args.pipeline_parallel_size, args.data_parallel_size),
         )
+
+    @property
+    def model_executor(self) -> Executor:
+        """Only as a way to `load_weights`, for trainers that take it."""
+        return Executor(self.load_weights)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         pooler = self._local.config.model.pooler
