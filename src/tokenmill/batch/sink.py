@@ -32,7 +32,7 @@ class Sink:
             self._path = urls.staging_path(place, args.output_tmp_dir) if self._url else Path(place).expanduser()
             self.name = repr(str(self._path)) if self._url else self.name
             self._descriptor = os.dup(_STDOUT) if place == STANDARD_STREAM else os.open(self._path, _APPENDING, 0o666)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, UnicodeError) as error:
             cause, flag = getattr(error, "strerror", error), "--output-tmp-dir" if self._url else "-o"
             raise ValidationError(f"The output {self.name} cannot be opened ({cause}). Check {flag}.") from None
         status = os.fstat(self._descriptor)

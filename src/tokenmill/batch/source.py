@@ -77,7 +77,7 @@ def open_source(place: str, scratch: str | None) -> Iterator[Source]:
         return
     try:
         file = _open(place)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, UnicodeError) as error:
         raise _unreadable(name, error) from None
     origin = os.fstat(file.fileno())
     is_file = place != STANDARD_STREAM and stat.S_ISREG(origin.st_mode)
