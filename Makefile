@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-doctor test-deploy test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-training test-doctor test-deploy test-oldest
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
@@ -44,6 +44,10 @@ test-neon: $(VENV)/.installed-dev
 # Batch jobs that are killed and resumed, long files, and real engines.
 test-batch: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/batch/survival.py $(PYTEST_ARGS)
+
+# Replacing weights and sleep, over every family, with ranks and replicas, and in the server.
+test-training: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/core/training/every_model.py $(PYTEST_ARGS)
 
 # Ranks on a Ray cluster of two nodes, which it starts on loopback.
 test-ray: $(VENV)/.installed-dev

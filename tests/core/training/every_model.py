@@ -1,7 +1,9 @@
 """Replacing weights and sleep, over every kind of model and engine: make test-training"""
 
 import asyncio
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -238,8 +240,14 @@ def test_no_asynchronous_request_sees_two_models(make_llm, tiny_llama, device, t
         assert (await last(running)).finish_reason == "abort" and await llm.is_sleeping()
         with pytest.raises(EngineNotReadyError, match="asleep"):
             await begun("refused")
+        (replica,) = llm._engine.replicas
+        replica._watchdog.cancel()
+        replica._watchdog, replica._stall_seconds = None, 0.01
+        os.kill(replica.child.pid, signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(0.2, os.kill, replica.child.pid, signal.SIGCONT)
+        await llm.wake_up()  # which takes longer than the watchdog allows a step
+        replica._stall_seconds = 600
         await llm.check_health()
-        await llm.wake_up()
         cancelled = asyncio.create_task(llm.load_weights(trained.state_dict()))
         await asyncio.sleep(0)
         cancelled.cancel()
@@ -260,7 +268,7 @@ def test_the_server(tmp_path, flags):
     (tmp_path / "old").mkdir()
     vocabularies.llama3(tmp_path / "old")
     old, new = (saved(each, tmp_path / name) for name, each in _both(model))
-    environment = {"VLLM_SERVER_DEV_MODE": "1", "TOKENMILL_ENGINE_ITERATION_TIMEOUT_S": "4"}
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}
     flags = (old, "--device", "cpu", "--enable-sleep-mode", *flags)
     question = {"prompt": [5, 9, 14, 200], "temperature": 0, "max_tokens": 4, "logprobs": 1}
     with Server(*flags, launcher=("-m", "tokenmill", "serve"), environment=environment) as server:

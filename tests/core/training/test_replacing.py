@@ -64,7 +64,11 @@ def test_a_quantised_matrix_waits_for_all_of_its_modules(make_llm, tiny_llama, t
     with pytest.raises(EngineNotReadyError, match=r"together with 'model.layers.0.self_attn.k_proj.weight'"):
         answers(llm)
     llm.load_weights({f"{LAYER}self_attn.k_proj.weight": key})
-    assert answers(llm) == answers(make_llm(saved(trained, tmp_path), quantization="int4"))
+    expected = answers(make_llm(saved(trained, tmp_path), quantization="int4"))
+    assert answers(llm) == expected
+    llm.load_weights({f"{LAYER}self_attn.v_proj.weight": key})
+    push(llm, trained)
+    assert answers(llm) == expected
 
 
 def test_faults_are_refused_before_anything_changes(make_llm, tiny_llama, model, trained, tmp_path):

@@ -16,9 +16,8 @@ from tokenmill.kernels.reference import ReferenceKernels
 
 
 def used_mib(device):
-    if device == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        return (total - free) / 2**20
+    if device == "cuda":  # all that torch has from the driver, the graphs' pools too; other tests may share the card
+        return torch.cuda.memory_reserved() / 2**20
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
 
 

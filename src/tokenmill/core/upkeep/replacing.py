@@ -38,7 +38,7 @@ class Replacer:
                 "that broke off; pass the tensors, or the model's folder, to load_weights."
             )
         for recipe, pieces in self._waiting.items():
-            if not _can_keep_parts(recipe):
+            if not (_can_keep_parts(recipe) or self._is_complete(recipe, pieces)):
                 lacking = {key: None for key in self.inventory.needs[recipe] if key not in pieces}
                 return (
                     f"The tensor {self.inventory.name_some(pieces)} was replaced, and is quantised or summed together "
@@ -57,18 +57,24 @@ class Replacer:
             self.inventory.check_tie(header, self._headers)
 
     def put(self, name: str, tensor: Tensor) -> None:
-        inventory, recipes = self.inventory, {}
+        """A matrix that cannot keep its old parts is made only when the caller moves on to another.
+
+        Otherwise a module left over from a partial update would complete it early, and its newer self then wait alone.
+        """
+        inventory = self.inventory
+        recipes: dict[Recipe, dict[str, Tensor]] = {}
         pieces = {key: each for key, each in cut(inventory.key_of(name), tensor).items() if key in inventory.reads}
         self._supply(pieces)
         for key, piece in pieces.items():
             for recipe in inventory.users[key]:
                 recipes.setdefault(recipe, {})[key] = piece
+        self._remake_complete([recipe for recipe in self._waiting if recipe not in recipes])
         for recipe, new in recipes.items():
             if not tensors_of(recipe.made):  # it is another stage's
                 continue
-            waiting = self._waiting.get(recipe, {})
-            if len(waiting) + sum(key not in waiting for key in new) == len(inventory.needs[recipe]):
-                self.remake(recipe, self.given(waiting | new))
+            usable = self._waiting.get(recipe, {}) | new if _can_keep_parts(recipe) else new
+            if self._is_complete(recipe, usable):
+                self.remake(recipe, self.given(usable))
             else:
                 device = self._device if len(self._waiting) < _MOST_WAITING_ON_DEVICE else torch.device("cpu")
                 self._waiting.setdefault(recipe, {}).update({key: new[key].to(device, copy=True) for key in new})
@@ -76,9 +82,7 @@ class Replacer:
     def remake(self, recipe: Recipe, source: Checkpoint) -> None:
         """From a source that has all that it reads."""
         self._supply(self.inventory.needs[recipe])
-        for old, new in _pairs(recipe, source):
-            old.copy_(new)
-        self._waiting.pop(recipe, None)
+        self._overwrite(recipe, source)
 
     def commit(self) -> None:
         for key in self._uncommitted:
@@ -87,6 +91,7 @@ class Replacer:
 
     def settle(self) -> None:
         """Packing only moves numbers, so the NaNs of a module that did not come mark where the old ones stay."""
+        self._remake_complete(list(self._waiting))
         for recipe, pieces in list(self._waiting.items()):
             for piece in pieces.values():
                 piece.nan_to_num_(torch.inf, torch.inf, -torch.inf)  # the caller's own must not pass for those
@@ -102,6 +107,20 @@ class Replacer:
 
     def given(self, pieces: Mapping[str, Tensor]) -> Checkpoint:
         return GivenCheckpoint(pieces, self.inventory.key_of, self._device)
+
+    def _is_complete(self, recipe: Recipe, pieces: Mapping[str, Tensor]) -> bool:
+        return len(pieces) == len(self.inventory.needs[recipe])
+
+    def _remake_complete(self, recipes: list[Recipe]) -> None:
+        """Each waits until it is written, so one that is cut short is written again."""
+        for recipe in recipes:
+            if self._is_complete(recipe, pieces := self._waiting[recipe]):
+                self._overwrite(recipe, self.given(pieces))
+
+    def _overwrite(self, recipe: Recipe, source: Checkpoint) -> None:
+        for old, new in _pairs(recipe, source):
+            old.copy_(new)
+        self._waiting.pop(recipe, None)
 
     def _supply(self, keys: Iterable[str]) -> None:
         self._missing |= dict.fromkeys(keys)
