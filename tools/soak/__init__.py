@@ -1,0 +1,1 @@
+"""A soak of the real server: python -m tools.soak --help"""
