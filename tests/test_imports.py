@@ -14,6 +14,7 @@ VLLM_PATHS = {
         TextPrompt TokensPrompt __version__ PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput
         EmbeddingRequestOutput ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput
         ModelRegistry LLMEngine""",
+    "tokenmill.beam_search": "BeamSearchOutput BeamSearchSequence",
     "tokenmill.config": "PoolerConfig",
     "tokenmill.config.pooler": "PoolerConfig",
     "tokenmill.distributed.parallel_state": "destroy_distributed_environment destroy_model_parallel",
@@ -22,6 +23,7 @@ VLLM_PATHS = {
     "tokenmill.engine.llm_engine": "LLMEngine",
     "tokenmill.entrypoints.chat_utils": "resolve_hf_chat_template",
     "tokenmill.entrypoints.cli.main": "main",
+    "tokenmill.entrypoints.generate.beam_search.utils": "BeamSearchOutput BeamSearchSequence",
     "tokenmill.entrypoints.llm": "LLM",
     "tokenmill.exceptions": "VLLMValidationError",
     "tokenmill.inputs": "PromptType TextPrompt TokensPrompt",
@@ -30,7 +32,7 @@ VLLM_PATHS = {
     "tokenmill.outputs": "CompletionOutput RequestOutput EmbeddingRequestOutput PoolingRequestOutput",
     "tokenmill.pooling_params": "PoolingParams",
     "tokenmill.renderers.hf": "resolve_chat_template",
-    "tokenmill.sampling_params": "RequestOutputKind SamplingParams",
+    "tokenmill.sampling_params": "BeamSearchParams RequestOutputKind SamplingParams",
     "tokenmill.tokenizers": "get_tokenizer",
     "tokenmill.transformers_utils.tokenizer": "get_tokenizer",
     "tokenmill.utils": "random_uuid",

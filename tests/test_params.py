@@ -35,7 +35,7 @@ BAD_VALUES = {
     "guided_decoding": [["a"]],
     "logits_processors": [[print]],
     "extra_args": [{"a": 1}],
-    "use_beam_search": [True],
+    "use_beam_search": ["yes"],
     "length_penalty": [2.0],
 }
 

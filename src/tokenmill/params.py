@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from tokenmill import checks
 from tokenmill.errors import ValidationError
@@ -17,6 +17,8 @@ from tokenmill.structured import StructuredOutputsParams, as_structured
 _Class = TypeVar("_Class", bound=type[Any])
 
 MAX_CHOICES = 16384
+MAX_BEAM_WIDTH = 256  # a step ranks twice its square of paths on the host
+MAX_LENGTH_PENALTY = 16  # either way; no length overflows by it
 MAX_PHRASES = 1024  # in `stop`, and in `bad_words`
 MAX_PHRASE_CHARACTERS = 4096
 # Within these bounds no logit overflows float32 on its way to the draw.
@@ -28,9 +30,24 @@ MAX_BIAS = 1e9
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "logits_processors": ((None, [], ()), "Use logit_bias, allowed_token_ids or bad_words."),
     "extra_args": ((None, {}), "Remove it: nothing here would read it."),
-    "use_beam_search": ((None, False), "Sample with n instead."),
-    "length_penalty": ((None, 1.0), "Remove it: it belongs to beam search."),
-    "early_stopping": ((None, False), "Remove it: it belongs to beam search."),
+}
+# What a beam search cannot honour, with the values under which each does nothing.
+_NOT_WITH_BEAMS: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": (None, {}),
+    "allowed_token_ids": (None,),
+    "bad_words": ([],),
+    "structured_outputs": (None,),
+    "guided_decoding": (None,),
+    "thinking_token_budget": (None,),
+    "min_tokens": (0,),
+    "stop": ([],),
 }
 # Spelling would not lead from these to the right field.
 _TRANSFORMERS_NAMES = {
@@ -108,20 +125,23 @@ class SamplingParams:
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     truncate_prompt_tokens: int | None = None
 
+    use_beam_search: bool = False
+    best_of: int | None = None  # the width of a beam search; otherwise only n
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
     # Scripts pass and read these. Any value that would change the result is refused.
-    best_of: int | None = field(default=None, repr=False)
     logits_processors: Any = field(default=None, repr=False)
     extra_args: Any = field(default=None, repr=False)
-    use_beam_search: bool = field(default=False, repr=False)
-    length_penalty: float = field(default=1.0, repr=False)
-    early_stopping: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        self.use_beam_search = checks.switch("use_beam_search", self.use_beam_search or False)
         self._check_draw()
         self._check_edits()
         self._check_constraints()
         self._check_stopping()
         self._check_reporting()
+        self._check_search()
         self._refuse_unsupported()
 
     @classmethod
@@ -149,7 +169,7 @@ class SamplingParams:
 
         if self.temperature > 0:
             self.temperature = max(self.temperature, MIN_TEMPERATURE)
-        elif self.n > 1:
+        elif self.n > 1 and not self.use_beam_search:
             raise checks.refusal("n", "1 at temperature 0, where all choices would be the same", self.n)
         else:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
@@ -214,15 +234,51 @@ class SamplingParams:
             raise checks.refusal("output_kind", "a RequestOutputKind", self.output_kind)
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 
-    def _refuse_unsupported(self) -> None:
+    @property
+    def beam_width(self) -> int | None:
+        return (self.best_of or self.n) if self.use_beam_search else None
+
+    def _check_search(self) -> None:
+        if not self.use_beam_search:
+            self._refuse_search_options()
+            return
+        if self.best_of is None:
+            checks.integer("n", self.n, 1, MAX_BEAM_WIDTH)
+        else:
+            self.best_of = checks.integer("best_of", self.best_of, min(self.n, MAX_BEAM_WIDTH), MAX_BEAM_WIDTH)
+            checks.integer("n", self.n, 1, self.best_of)
+        most = MAX_LENGTH_PENALTY
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -most, most)
+        if self.early_stopping not in (True, False, "never"):
+            raise checks.refusal("early_stopping", "True, False or 'never'", self.early_stopping)
+        for name, harmless in _NOT_WITH_BEAMS.items():
+            if getattr(self, name) not in harmless:
+                raise not_with_beams(name)
+
+    def _refuse_search_options(self) -> None:
         if self.best_of is not None and self.best_of != self.n:
             raise ValidationError(
-                "best_of is supported only where it equals n. Raise n, set logprobs=0, and pick by cumulative_logprob.",
+                "best_of must equal n, except with use_beam_search. Raise n, set logprobs=0, and pick by "
+                "cumulative_logprob.",
                 parameter="best_of",
             )
+        for name, harmless in (("length_penalty", 1), ("early_stopping", False)):
+            if getattr(self, name) not in (None, harmless):
+                raise ValidationError(
+                    f"{name} belongs to beam search. Remove it, or set use_beam_search.", parameter=name
+                )
+
+    def _refuse_unsupported(self) -> None:
         for name, (harmless, remedy) in _UNSUPPORTED.items():
             if getattr(self, name) not in harmless:
                 raise ValidationError(f"{name} is not supported. {remedy}", parameter=name)
+
+
+def not_with_beams(name: str) -> ValidationError:
+    return ValidationError(
+        f"{name} is not supported with beam search, which ranks tokens by the model's own probabilities. Remove it.",
+        parameter=name,
+    )
 
 
 def checked_truncation(value: object) -> int | None:

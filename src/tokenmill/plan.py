@@ -214,6 +214,15 @@ class PlacedImage(NamedTuple):
     image: Image
 
 
+class Beams(NamedTuple):
+    """A beam search. It has a job for each result, which hears only of its end. The first stands for them all."""
+
+    job_ids: tuple[int, ...]  # from the best result down; at most `width`
+    width: int  # at most the vocabulary's size
+    length_penalty: float = 1.0
+    stops_early: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """One sequence to generate. A request for `n` choices is `n` jobs, which share blocks through the prefix cache."""
@@ -228,6 +237,7 @@ class Job:
     adapter: bytes | None = None  # the digest of one that the engine has accepted
     pooling: Pooling | None = None  # with it, the job ends with its prompt, and its result is numbers
     images: tuple[PlacedImage, ...] = ()  # in the prompt's order
+    beams: Beams | None = None  # with it, `sampling` is greedy, and has no edits and no constraint
 
 
 class StateUse(NamedTuple):
@@ -272,6 +282,13 @@ class Chunk(NamedTuple):
         ]
 
 
+class Copies(NamedTuple):
+    """To be made before a step, in order, each from the first of a pair to the second."""
+
+    pages: list[tuple[int, int]]
+    state_slots: list[tuple[int, int]]
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """One step. Decoding chunks come first. Draws are numbered in the order of the chunks that sample."""
@@ -282,6 +299,7 @@ class Plan:
     num_drafts: int = 0  # among its tokens
     draft_steps: Sequence[Plan] = ()  # for a draft model, to be run first
     next_ids: Ints | None = None  # for a multi-token head: the token after each, pending where this very plan draws it
+    copies: Copies | None = None  # for the beams that have forked since the last plan
 
     def drawing(self) -> list[Chunk]:
         """For each draw, a chunk that ends just before it."""

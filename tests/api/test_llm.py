@@ -95,9 +95,3 @@ def test_a_template_can_come_from_the_call_the_engine_or_the_tokenizer(llm, mode
         llm.chat(HELLO, chat_template_kwargs={"chat_template": "{{ 'misplaced' }}"})
     with pytest.raises(ValidationError, match="a file that exists"):
         LLM(model, chat_template="missing.jinja")
-
-
-def test_a_method_that_we_lack_is_refused_by_name(llm):
-    with pytest.raises(AttributeError, match=r"LLM\.beam_search is not supported"):
-        llm.beam_search()
-    assert not hasattr(llm, "anything_else")

@@ -46,7 +46,7 @@ BAD_ANYWHERE = {
     "cache_salt": [SURROGATE],
     "stream_options": [[], {"include_usage": "perhaps"}],
     "best_of": [3],
-    "use_beam_search": [True],
+    "length_penalty": [2.0],
     "response_format": [{"type": "json_schema"}],
     "structured_outputs": [{"regex": "("}],
     "guided_json": [{"type": "whole"}],

@@ -19,6 +19,7 @@ from tokenmill.api.prompts import PLAIN_TEXT, PromptType
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.stream import Stream
 from tokenmill.api.upkeep import orders
+from tokenmill.beams import BeamSearchParams, as_sampling_params
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import num_ranks
 from tokenmill.config.views import ModelView
@@ -77,6 +78,14 @@ class AsyncLLM:
             request = replace(request.using(adapter), id=request_id, replica=data_parallel_rank)
             async for (reply,) in await self._submit(request, incremental=kind is not RequestOutputKind.FINAL_ONLY):
                 yield reply.take(delta=kind is RequestOutputKind.DELTA)
+
+    def beam_search(
+        self, prompt: PromptType, request_id: str, params: BeamSearchParams, lora_request: LoRARequest | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields one output, whose choices are the beams, best first. It is aborted as `generate` is."""
+        sampling = as_sampling_params(params, self._engine.config.args.max_logprobs)
+        sampling.output_kind = RequestOutputKind.FINAL_ONLY
+        return self.generate(prompt, sampling, request_id, lora_request=lora_request)
 
     async def encode(
         self,

@@ -92,7 +92,7 @@ class Choice:
             index=self.index,
             text=text,
             token_ids=self.token_ids[first_token:],
-            cumulative_logprob=self._cumulative_logprob if scored else None,
+            cumulative_logprob=self._cumulative_logprob if scored or self._params.use_beam_search else None,
             logprobs=self._logprobs[first_token:] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,

@@ -22,7 +22,7 @@ from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
 from tokenmill.params import SamplingParams
-from tokenmill.plan import Job, PlacedImage
+from tokenmill.plan import Beams, Job, PlacedImage
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.thinking import THINKING_FORMATS, ThinkingFormat, recognise_thinking
 from tokenmill.text.tokenizer import Tokenizer
@@ -231,7 +231,10 @@ class Intake:
             )
             job_id, stops = next(self._job_ids), rules.stop_token_ids
             jobs.append(Job(job_id, token_ids, max_tokens, sampling, stops, priority, cache_salt, images=images))
-        return jobs
+        if (width := params.beam_width) is None:
+            return jobs
+        beams = Beams(tuple(job.id for job in jobs), width, params.length_penalty, params.early_stopping is True)
+        return [dataclasses.replace(job, beams=beams) for job in jobs]
 
 
 def _named_thinking(config: EngineConfig, tokenizer: Tokenizer | None) -> ThinkingFormat | None:

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill import checks
+from tokenmill.api.beams import as_beam_output
 from tokenmill.api.intake import blaming, required
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric
@@ -14,14 +15,13 @@ from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PLAIN_TEXT, TEMPLATED_TEXT, PromptType, Tokenization, one_each, split_prompts
 from tokenmill.api.reply import Reply
 from tokenmill.api.upkeep.offline import TrainingMethods
+from tokenmill.beams import BeamSearchOutput, BeamSearchParams, as_sampling_params
 from tokenmill.config.options import EngineArgs
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.params import SamplingParams
 from tokenmill.text.chat import ChatOptions, as_templates, model_templates, read_template
 from tokenmill.text.images.prompt import chat_prompt
-
-_UNSUPPORTED_METHODS = ("beam_search",)
 
 
 class LLM(PoolingMethods, TrainingMethods):
@@ -103,6 +103,20 @@ class LLM(PoolingMethods, TrainingMethods):
             prompts, sampling_params, lora_request, priority, use_tqdm, TEMPLATED_TEXT.changed_by(tokenization_kwargs)
         )
 
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations of each prompt. At most `concurrency_limit` prompts search at once."""
+        sampling = as_sampling_params(params, self._local.config.args.max_logprobs)
+        at_once = None if concurrency_limit is None else checks.integer("concurrency_limit", concurrency_limit, 1)
+        outputs = self._complete(split_prompts(prompts), sampling, lora_request, None, use_tqdm, PLAIN_TEXT, at_once)
+        return [as_beam_output(output, self._local.tokenizer) for output in outputs]
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer where that package is installed, and otherwise one with its common methods."""
         return self.llm_engine.get_tokenizer()
@@ -119,13 +133,6 @@ class LLM(PoolingMethods, TrainingMethods):
         """The counters of speculative decoding for each replica, since this object was made."""
         return self.llm_engine.get_metrics()
 
-    if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
-
-        def __getattr__(self, name: str) -> Any:
-            if name in _UNSUPPORTED_METHODS:
-                raise AttributeError(f"LLM.{name} is not supported. Use generate, chat, embed, classify or score.")
-            return object.__getattribute__(self, name)
-
     def _complete(
         self,
         prompts: list[Any],
@@ -134,6 +141,7 @@ class LLM(PoolingMethods, TrainingMethods):
         priority: object,
         use_tqdm: bool | Callable[..., Any],
         tokenization: Tokenization,
+        at_once: int | None = None,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         all_params = one_each("sampling_params", params, len(prompts))
@@ -150,7 +158,9 @@ class LLM(PoolingMethods, TrainingMethods):
                     output = outputs[reply.request.id] = reply.take()
                     progress.count(output)
 
-                self._local.run(requests, collect)
+                at_once = at_once or max(len(requests), 1)
+                for first in range(0, len(requests), at_once):
+                    self._local.run(requests[first : first + at_once], collect)
         return [outputs[request.id] for request in requests]
 
 

@@ -40,11 +40,17 @@ def make_rules(given: object, limits: ModelLimits, tokenizer: Tokenizer | None) 
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
         checks.token_ids(name, list(getattr(params, name) or ()), limits.vocab_size)
 
+    if (params.beam_width or 0) > limits.vocab_size:
+        name = "n" if params.best_of is None else "best_of"
+        raise checks.refusal(
+            name, f"a beam width of at most the vocabulary's size, {limits.vocab_size}", params.beam_width
+        )
+
     asked_stops = frozenset(params.stop_token_ids or ())
     ending_token_ids = asked_stops | limits.eos_token_ids
     held_back = asked_stops - limits.eos_token_ids if params.constraint else ending_token_ids
     sampling = Sampling(
-        temperature=params.temperature,
+        temperature=0.0 if params.use_beam_search else params.temperature,
         top_k=params.top_k if 0 < params.top_k < limits.vocab_size else 0,
         top_p=max(params.top_p, _MIN_TOP_P),
         min_p=params.min_p,

@@ -15,6 +15,7 @@ from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.core.guidance.guides import Guides
 from tokenmill.core.started import Started, Step
 from tokenmill.plan import DraftCounts, Job, Limits, Plan, Update
+from tokenmill.scheduler.beams.scheduler import BeamScheduler
 from tokenmill.scheduler.pooling import EncoderScheduler, PoolingScheduler
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
@@ -131,4 +132,4 @@ class Engine:
 def _new_scheduler(limits: Limits, pooler: Pooler | None, counts: DraftCounts | None = None) -> Scheduler:
     if pooler is not None:
         return PoolingScheduler(limits) if pooler.encoder is None else EncoderScheduler(limits)
-    return Scheduler(limits) if limits.speculation is None else SpeculativeScheduler(limits, counts)
+    return BeamScheduler(limits) if limits.speculation is None else SpeculativeScheduler(limits, counts)

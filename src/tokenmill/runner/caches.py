@@ -12,7 +12,8 @@ import torch
 from tokenmill.config.model import ModelConfig
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.operands import AttentionSpec, DeltaSpec, KVCache, States
-from tokenmill.plan import Limits
+from tokenmill.plan import Copies, Limits
+from tokenmill.runner.copies import copy_rows
 
 
 class Layers(Protocol):
@@ -45,6 +46,7 @@ class CacheLayout:
     def __init__(self, model: Layers, config: ModelConfig, limits: Limits, first_layer: int = 0) -> None:
         attending, recurring = model.attention_specs, model.delta_specs
         layers = range(first_layer, first_layer + len(attending) + len(recurring))
+        self._first_layer, self._num_pages = first_layer, limits.num_pages
         self.groups = limits.groups_of(layers)
         self._owners = [config.cache_owners[layer] if config.cache_owners else layer for layer in layers]
         recurrent = [layer for layer in layers if config.recurrent and layer in config.recurrent.layers]
@@ -86,6 +88,13 @@ class CacheLayout:
                 shapes[heads] = kernels.allocate_cache(spec, 1, limits.block_size, dtype)
             memory[layer] = _viewed(sheets[sheet], shapes[heads], offset)
         return [memory[owner] for owner in self._owners]
+
+    def copy(self, copies: Copies, caches: list[KVCache | States]) -> None:
+        """Within what `allocate` gave. A layer at the start of a sheet sees all of it."""
+        first = self._first_layer
+        sheets = {place.sheet: caches[layer - first] for layer, place in self._places.items() if place.offset == 0}
+        copy_rows([each.view(self._num_pages, -1) for sheet in sheets.values() for each in sheet[:2]], copies.pages)
+        copy_rows([each for layer in self._deltas for each in caches[layer - first][:2]], copies.state_slots)
 
 
 def _viewed(sheet: KVCache, like: KVCache, first_block: int) -> KVCache:

@@ -64,7 +64,7 @@ class Runner:
         self._shards = shards
         self._vocab_size = config.vocab_size
         self._recorder = self._devices_recorder = kernels.recorder() if model.can_be_recorded else Recorder()
-        layout = CacheLayout(model, config, limits, first_layer)
+        layout = self._layout = CacheLayout(model, config, limits, first_layer)
         self._groups, self._caches = layout.groups, layout.allocate(limits, kernels, cache_dtype)
         device = kernels.device
         max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
@@ -116,6 +116,8 @@ class Runner:
         return BegunStep(self, drawing, rows, shape.routed, self._launch_body(plan, shape, images))
 
     def _send(self, plan: Plan, drawing: Sequence[Chunk], rows: int) -> tuple[BodyShape, StepImages | None]:
+        if plan.copies is not None:
+            self._layout.copy(plan.copies, self._caches)
         images = None if self.sight is None else self.sight.images_of(plan)
         tokens = plan.num_tokens if images else self._recorder.padded(plan.num_tokens)
         return self._inputs.send(plan, tokens, drawing, rows), images

@@ -47,12 +47,7 @@ class Scheduler:
         )
 
     def add(self, job: Job) -> None:
-        request = self._requests[job.id] = Request(
-            job, self._num_arrivals, self.limits.switch_length, self.limits.lookahead
-        )
-        self._num_arrivals += 1
-        self._users[job.adapter] += 1
-        heapq.heappush(self._waiting, request)
+        self._enqueue(Request(job, self._num_arrivals, self.limits.switch_length, self.limits.lookahead))
 
     def abort(self, job_id: int) -> None:
         if job_id in self._requests:
@@ -110,6 +105,18 @@ class Scheduler:
                     self._finish(request, poisoned=update.finish_reason == "error")
         return updates
 
+    def _enqueue(self, request: Request) -> None:
+        self._enrol(request)
+        self._num_arrivals += 1
+        heapq.heappush(self._waiting, request)
+
+    def _enrol(self, request: Request) -> None:
+        """It counts as unfinished until `_finish`."""
+        self._requests[request.job.id] = request
+        self._users[request.job.adapter] += 1
+        if request.has_begun:
+            self._begun_users[request.job.adapter] += 1
+
     def _continue_running(self, chunks: list[Chunk], share: Share) -> int:
         # Preemption pops from the end of the list being walked, so it never takes a request that is in this plan.
         block_size, budget, next_chunk = self.limits.block_size, share.tokens, self._tables.next_chunk
@@ -152,8 +159,7 @@ class Scheduler:
         early: list[Request] = []  # they keep their places, and begin with the next plan
         for request in self._adapter_slots.recall():
             heapq.heappush(self._waiting, request)
-        while self._waiting and budget and len(self._running) + len(early) < self.limits.max_num_seqs:
-            request = self._waiting[0]
+        while self._waiting and budget and self._has_seat(request := self._waiting[0], len(early)):
             if request.job.id not in self._requests:
                 self._take_first()
                 continue
@@ -184,6 +190,9 @@ class Scheduler:
         for request in early:
             heapq.heappush(self._waiting, request)
         return budget
+
+    def _has_seat(self, request: Request, num_promised: int) -> bool:
+        return len(self._running) + num_promised < self.limits.max_num_seqs
 
     def _take_first(self) -> Request:
         first = heapq.heappop(self._waiting)

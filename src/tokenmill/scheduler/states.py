@@ -2,12 +2,12 @@
 
 A state cannot be cut short as a list of keys can. So a request can go on from a cached prefix only where an earlier one
 left a *snapshot*: the state after a block, in a slot of its own, found by that block's hash. A step can leave a state
-after any token and start from any slot, so nothing is ever copied.
+after any token and start from any slot, so nothing is copied unless a beam forks.
 """
 
 from dataclasses import dataclass, field
 
-from tokenmill.plan import NO_STATE, Chunk, Limits, StateUse
+from tokenmill.plan import NO_STATE, Chunk, Copies, Limits, StateUse
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.tables import BlockTables, Hit
@@ -73,6 +73,14 @@ class StateTables(BlockTables):
             return False
         own = self.slots.hold(1, snapshot)[-1]
         self._tracks[request] = _Track(own, snapshot[0] if snapshot else NO_STATE, self._marks(request, hit))
+        return True
+
+    def fork(self, parent: Request, twin: Request, copies: Copies) -> bool:
+        if not self.slots.has_room(1) or not super().fork(parent, twin, copies):
+            return False
+        (own,) = self.slots.hold(1, ())
+        copies.state_slots.append((self._tracks[parent].source, own))
+        self._tracks[twin] = _Track(own, own, [], StateUse(own, own))
         return True
 
     def next_chunk(self, request: Request, count: int, block_size: int) -> Chunk:  # type: ignore[override]

@@ -1,9 +1,11 @@
 """Each running request's block table: which pages it holds, and which of them the prefix cache knows."""
 
 from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenmill.plan import Chunk, Limits, StateUse
+from tokenmill.plan import Chunk, Copies, Limits, StateUse
 from tokenmill.scheduler.block_pool import BlockPool
 from tokenmill.scheduler.request import Request
 
@@ -54,6 +56,19 @@ class BlockTables:
         request.blocks, request.room = array("i", pages), len(pages) * self._block_size
         return True
 
+    def fork(self, parent: Request, twin: Request, copies: Copies) -> bool:
+        """Gives `twin` the parent's full blocks and a copy of any other, or nothing if too few pages are free."""
+        entries, table = self._held_entries(parent), parent.blocks
+        num_shared = bisect_left(entries, parent.num_computed // self._block_size * parent.table_width)
+        pages = self.pool.acquire(len(entries) - num_shared, [table[entry] for entry in entries[:num_shared]])
+        if pages is None:
+            return False
+        twin.blocks, twin.room = table[:], parent.room
+        for entry, page in zip(entries[num_shared:], pages[num_shared:], strict=True):
+            copies.pages.append((table[entry], page))
+            twin.blocks[entry] = page
+        return True
+
     def slide(self, request: Request) -> None:
         """Gives up the pages that its next chunk cannot see. The plan being made must not have a chunk of it yet."""
 
@@ -100,6 +115,10 @@ class BlockTables:
     def close(self, request: Request) -> None:
         self.pool.release(request.blocks)
         del request.blocks[:]
+
+    def _held_entries(self, request: Request) -> Sequence[int]:
+        """The places in its table whose pages it holds, ascending."""
+        return range(len(request.blocks))
 
     def _num_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tokenmill.plan import Limits
+from tokenmill.plan import Copies, Limits
 from tokenmill.scheduler.request import Request
 from tokenmill.scheduler.tables import BlockTables, Hit
 
@@ -64,6 +64,12 @@ class WindowTables(BlockTables):
         self._enter(request, self._entries(self._held[request]), self.pool.hold(0, hit.pages), hit.num_blocks)
         return self.extend(request, end)
 
+    def fork(self, parent: Request, twin: Request, copies: Copies) -> bool:
+        if not super().fork(parent, twin, copies):
+            return False
+        self._held[twin] = self._held[parent][:]
+        return True
+
     def slide(self, request: Request) -> None:
         held = self._held[request]
         firsts = [self._first_seen(kind, request.num_computed) for kind in self._kinds]
@@ -101,6 +107,9 @@ class WindowTables(BlockTables):
     def close(self, request: Request) -> None:
         self._give_up(request, self._held.pop(request))
         del request.blocks[:]
+
+    def _held_entries(self, request: Request) -> Sequence[int]:
+        return self._entries(self._held[request])
 
     def _first_seen(self, kind: _Kind, position: int) -> int:
         """The first row that a query at `position` sees."""

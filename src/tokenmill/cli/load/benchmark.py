@@ -99,6 +99,8 @@ def _body(flags: argparse.Namespace, model: str, sample: Sample) -> bytes:
         body |= {"logprobs": True, "top_logprobs": flags.logprobs} if flags.is_chat else {"logprobs": flags.logprobs}
     if flags.ignore_eos:
         body["ignore_eos"] = True
+    if flags.use_beam_search:
+        body["use_beam_search"] = True
     body |= {name: getattr(flags, name) for name in SAMPLING if getattr(flags, name) is not None}
     return json.dumps(body | (flags.extra_body or {}), separators=(",", ":")).encode()
 

@@ -23,7 +23,7 @@ _UNSUPPORTED = (
     "chat-template-kwargs enable-multimodal-chat hf-name hf-output-len hf-split hf-subset lora-assignment lora-modules "
     "no-stream plot-dataset-stats plot-timeline probe-request-rate profile ramp-up-end-rps ramp-up-start-rps "
     "ramp-up-strategy random-batch-size request-id-prefix self-timed sonnet-input-len sonnet-output-len "
-    "sonnet-prefix-len tokenizer-mode use-beam-search"
+    "sonnet-prefix-len tokenizer-mode"
 )
 
 
@@ -138,6 +138,7 @@ _GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "ignore_eos": _switch("Generate to the full length. Always on for random prompts."),
         **{name: _value(int if name == "top_k" else _FINITE, "X", "Unset: the server's.") for name in SAMPLING},
         "logprobs": _value(_WHOLE, "N", "Ask for this many logprobs with each token."),
+        "use_beam_search": _switch("Ask for a beam search, whose width is n or best_of in --extra-body."),
         "extra_body": _value(_OBJECT, TAKES_JSON, "Fields for every request; they replace those of other flags."),
     },
     "report": {

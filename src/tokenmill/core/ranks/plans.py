@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenmill import link
-from tokenmill.plan import Chunk, Job, Plan, StateUse
+from tokenmill.plan import Chunk, Copies, Job, Plan, StateUse
 
 PLANS_REMEMBERED = 64  # a job that is in none of this many plans is forgotten, and crosses again if it comes back
 
@@ -32,6 +32,7 @@ class _Step(msgspec.Struct, array_like=True):
     adapter_slots: list[tuple[bytes, int]]
     num_drafts: int
     next_ids: bytes | None
+    copies: Copies | None
 
 
 class FlatPlan(msgspec.Struct, array_like=True):
@@ -71,7 +72,7 @@ def _flat_step(plan: Plan) -> _Step:
         for job, start, token_ids, blocks, decoding, samples, history, scored, drafts, long, states in plan.chunks
     ]
     next_ids = None if plan.next_ids is None else plan.next_ids.tobytes()
-    return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts, next_ids)
+    return _Step(chunks, plan.num_tokens, list(plan.adapter_slots.items()), plan.num_drafts, next_ids, plan.copies)
 
 
 class Expander:
@@ -94,4 +95,6 @@ class Expander:
             for job_id, start, ids, blocks, decoding, samples, history, first, stop, drafts, long, states in step.chunks
         ]
         next_ids = None if step.next_ids is None else array("i", step.next_ids)
-        return Plan(chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps, next_ids)
+        return Plan(
+            chunks, step.num_tokens, dict(step.adapter_slots), step.num_drafts, draft_steps, next_ids, step.copies
+        )

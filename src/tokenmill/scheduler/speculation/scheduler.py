@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tokenmill.plan import Chunk, DraftCounts, Ints, Limits, Load, Plan, Speculation, StepResult, TokenScore, Update
+from tokenmill.scheduler.beams.scheduler import BeamScheduler
 from tokenmill.scheduler.request import Request
-from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.speculation.backoff import Acceptance, best_lengths
 from tokenmill.scheduler.speculation.draft_model import ModelDrafter
 from tokenmill.scheduler.speculation.drafter import Drafter
@@ -17,7 +17,7 @@ from tokenmill.scheduler.speculation.multi_token import HeadDrafter
 from tokenmill.scheduler.speculation.ngram import NgramDrafter
 
 
-class SpeculativeScheduler(Scheduler):
+class SpeculativeScheduler(BeamScheduler):
     """Drafts take only the tokens and blocks that a plan has left over, and the blocks return before the next plan.
 
     A draft counts as computed only once it is accepted, so the prefix cache never hears of a rejected one. Nothing
@@ -57,7 +57,9 @@ class SpeculativeScheduler(Scheduler):
         chunks = [self._extended(chunk, drafts.get(self._requests[chunk.job.id])) for chunk in plan.chunks]
         chunks.sort(key=lambda chunk: not chunk.decoding)
         count = sum(map(len, drafts.values()))
-        return Plan(chunks, plan.num_tokens + count, plan.adapter_slots, count, draft_steps)
+        return replace(
+            plan, chunks=chunks, num_tokens=plan.num_tokens + count, num_drafts=count, draft_steps=draft_steps
+        )
 
     def record(self, plan: Plan, result: StepResult) -> list[Update]:
         if not plan.num_drafts:

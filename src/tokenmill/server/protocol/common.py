@@ -15,7 +15,7 @@ from tokenmill.api.intake import Request
 from tokenmill.api.prompts import Tokenization
 from tokenmill.errors import ValidationError
 from tokenmill.outputs import Logprob, PromptLogprobs, RequestOutput
-from tokenmill.params import SamplingParams
+from tokenmill.params import SamplingParams, not_with_beams
 from tokenmill.server import limits
 from tokenmill.server.protocol.constraints import ConstraintFields, constraint_field, structured_outputs_of
 from tokenmill.server.service import Service
@@ -118,7 +118,11 @@ def sampling_params(service: Service, body: GenerationFields, **decided: Any) ->
         del given["stop"]
     if body.logit_bias:  # from_optional clamps too, but only what SamplingParams takes
         given["logit_bias"] = {token: min(bias, 100.0) for token, bias in body.logit_bias.items()}
-    return SamplingParams.from_optional(**service.engine.config.generation.sampling_defaults | given | decided)
+    if not body.use_beam_search:
+        return SamplingParams.from_optional(**service.engine.config.generation.sampling_defaults | given | decided)
+    if (given | decided)["structured_outputs"] is not None:
+        raise not_with_beams(constraint_field(body) or "tool_choice")
+    return SamplingParams.from_optional(**given | decided)  # the model's defaults are for sampling
 
 
 def checked_max_tokens(service: Service, name: str, asked: int, lowest: int = 1) -> int:
@@ -162,7 +166,7 @@ def admit(
 ) -> list[Request]:
     """`add_special_tokens` is the route's default. Constraints start after `thinking`, by default the engine's."""
     count = len(prompts)
-    service.check_room(count * params.n)
+    service.check_room(count * (params.beam_width or params.n))
     if (size := count * params.n * sum(map(len, params.bad_words or ()))) > limits.MAX_BAD_WORD_CHARACTERS:
         raise checks.refusal("bad_words", f"at most {limits.MAX_BAD_WORD_CHARACTERS} characters over all choices", size)
     if body.add_special_tokens is not None:

@@ -1,0 +1,1 @@
+"""vLLM's import paths under `vllm.entrypoints.generate`: re-exports only."""
