@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import difflib
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -49,6 +50,7 @@ class Arguments:
             setattr(self, name, value)
 
     @classmethod
+    @functools.cache  # every assignment asks
     def options(cls) -> dict[str, Option]:
         return {field.name: field.metadata["option"] for field in dataclasses.fields(cls)}
 

@@ -26,6 +26,7 @@ from tokenmill.config.model_json import ConfigEntries
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.sources import Sources
 from tokenmill.config.tensor_shapes import tensor_shapes
+from tokenmill.config.tower_sizes import check_tower_sizes
 from tokenmill.logs import logger
 
 DEFAULT_MAX_IMAGES = 999  # as in vLLM; the context is the nearer limit
@@ -77,12 +78,16 @@ def read_vision(args: EngineArgs, config: ConfigEntries, model: ModelConfig, sou
     except Blind as reason:
         logger.info("Only text is served, and images are refused: %s.", reason)
         raise
+    check_tower_sizes(config, model)
     settings = changed_settings(family, saved, for_images_only(args.mm_processor_kwargs))
     values = json.dumps(with_changes(config.stored, config.changes, config), default=vars)
     max_tokens = most_tokens(family, settings) or _tile_tokens(config)
     placeholder = config.get("image_token_id", _TOKEN, _DEFAULT_PLACEHOLDERS[family])
     vision = VisionConfig(family, max_images, values, settings, placeholder, max_tokens)
-    return _for_gemma4(vision, config, args) if family == "gemma4" else vision
+    vision = _for_gemma4(vision, config, args) if family == "gemma4" else vision
+    if (largest := max(placeholder, vision.stand_in or 0, *(vision.brackets or ()))) >= model.vocab_size:
+        raise config.error(f"a token of images has the id {largest}, and vocab_size is {model.vocab_size}")
+    return vision
 
 
 def changes_tower(adapter: AdapterFiles) -> bool:

@@ -26,6 +26,7 @@ from tokenmill.runner.inputs import table_bytes
 GIB = 2**30
 SHARE_OF_FREE = 0.9  # of what the weights leave, an engine takes at most this when it is not told
 CPU_CACHE_BYTES = 4 * GIB  # by default; more only where one sequence of max_model_len needs it
+LONGEST_DEFAULT_CONTEXT = 2**20  # the rotary table has a row for each position, and is made before the cache is sized
 
 
 def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
@@ -37,7 +38,7 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
         sequences, tokens, block_size = 256, 8192, 64
     else:
         sequences, tokens, block_size = 1024, 16384, 64
-    length = args.max_model_len or config.model.context_length
+    length = args.max_model_len or _default_context(config)
     sequences, block_size = args.max_num_seqs or sequences, args.block_size or block_size
     tokens = min(args.max_num_batched_tokens or tokens, sequences * length)
     if not args.enable_chunked_prefill and tokens < length:
@@ -55,6 +56,17 @@ def wanted_limits(config: EngineConfig, device: torch.device) -> Limits:
     limits = replace(limits, num_stages=args.pipeline_parallel_size, switch_length=switch_length)
     widths, owners = key_widths(config.model, args.tensor_parallel_size), config.model.cache_owners
     return grouped(limits, config.model.windows, with_draft_model=bool(config.draft), widths=widths, owners=owners)
+
+
+def _default_context(config: EngineConfig) -> int:
+    length = config.model.context_length
+    if config.model.rotary is None or length <= LONGEST_DEFAULT_CONTEXT:
+        return length
+    logger.warning(
+        "The context is cut from the model's %d tokens to %d; for more, set max_model_len.",
+        *(length, LONGEST_DEFAULT_CONTEXT),
+    )
+    return LONGEST_DEFAULT_CONTEXT
 
 
 def free_bytes(device: torch.device) -> int:

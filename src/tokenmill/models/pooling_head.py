@@ -66,9 +66,10 @@ def _token_rows(model: ModelConfig, checkpoint: Checkpoint, token_ids: Sequence[
 
 def _read_file(files: ModelFiles, file: str, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = map_tensors(files.fetch([file])[0]).get(name)
-    if tensor is None or tensor.shape != shape:
+    is_plain = tensor is not None and tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta
+    if tensor is None or not is_plain or tensor.shape != shape:
         raise ModelError(
-            f"The {file} of {files.source!r} has no tensor {name!r} of the shape {list(shape)}; "
+            f"The {file} of {files.source!r} has no unquantised tensor {name!r} of the shape {list(shape)}; "
             "check that the config.json beside it belongs to it."
         )
     return tensor

@@ -75,4 +75,7 @@ def _map_pickle(path: Path) -> dict[str, torch.Tensor]:
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in content.items()
     ):
         raise ModelError(f"{path} holds something other than named tensors; save the model with save_pretrained().")
+    for name, tensor in content.items():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise ModelError(f"The tensor {name!r} in {path} is sparse or nested; save it as an ordinary tensor.")
     return {name: tensor.detach() for name, tensor in content.items()}

@@ -5,10 +5,12 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from tokenmill.checks import INT32_MAX
 from tokenmill.config.entries import Entries
 from tokenmill.config.quantisation_scheme import HEAD, Rule
 
 GROUP_MULTIPLE = 16  # the kernels' smallest group
+_GROUP_SIZES = range(GROUP_MULTIPLE, INT32_MAX, GROUP_MULTIPLE)
 PLAIN_HEAD = Rule(f"{HEAD}$", None)
 
 
@@ -46,7 +48,7 @@ def group_size(settings: Entries, default: int) -> int | None:
     size = settings.get("group_size", default=default)
     if size == -1:
         return None
-    if not isinstance(size, int) or size <= 0 or size % GROUP_MULTIPLE:
+    if not isinstance(size, int) or size not in _GROUP_SIZES:
         raise settings.error(f"group_size={reprlib.repr(size)} is not supported (only -1 and multiples of 16)")
     return size
 
@@ -54,7 +56,7 @@ def group_size(settings: Entries, default: int) -> int | None:
 def block_shape(settings: Entries, key: str) -> tuple[int, int]:
     """(outputs, inputs)"""
     match settings.get(key):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0 and columns % GROUP_MULTIPLE == 0:
+        case [int(rows), int(columns)] if 0 < rows <= INT32_MAX and columns in _GROUP_SIZES:
             return rows, columns
         case other:
             raise settings.error(f"{key}={reprlib.repr(other)} is not supported (only [rows, a multiple of 16])")

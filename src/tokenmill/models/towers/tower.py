@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenmill import checks
 from tokenmill.config.adapter_names import is_for_images
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.vision import VisionConfig
@@ -27,6 +28,7 @@ from tokenmill.weights.ledger import Ledger, NotedCheckpoint
 
 # Not cuDNN's, which makes a plan for each new size of image.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_COMPUTED = (".position_ids", ".inv_freq")  # buffers that older versions of transformers saved
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,15 @@ def empty_tower(vision: VisionConfig) -> tuple[Parts, int]:
     """Its modules with no weights, and its `bytes_per_token`."""
     values = json.loads(vision.config_json)
     values.pop("quantization_config", None)
-    theirs = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
-    with parameters_on_meta():
-        parts = BUILDERS[vision.family](theirs)
+    try:
+        theirs = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        with parameters_on_meta():
+            parts = BUILDERS[vision.family](theirs)
+    except Exception as error:  # an entry that transformers does not expect can make it raise almost anything
+        raise ModelError(
+            f"transformers cannot build a vision tower from config.json ({checks.one_line(error)[:300]}); "
+            "correct it with hf_overrides, or pass language_model_only=True."
+        ) from error
     return parts, parts.patches_per_token * _bytes_per_patch(theirs.vision_config)
 
 
@@ -69,8 +77,17 @@ def load_tower(config: EngineConfig, kernels: Kernels, ledger: Ledger) -> Tower:
             if name == "vision_model" and kernels.device.type == "cpu":
                 module.add_module("encoder", FusedEncoder(module.encoder, weights / "encoder"))
             weights.fill(module.eval())
+            _check_all_used(checkpoint, weights.prefix, config.files.source)
         checkpoint.note_unused(partial(_is_spare, tuple(parts.modules), frozenset(checkpoint.unread())))
     return Tower(parts, kernels, bytes_per_token)
+
+
+def _check_all_used(checkpoint: Checkpoint, prefix: str, source: str) -> None:
+    if left_over := [name for name in checkpoint.unread() if name.startswith(prefix) and not name.endswith(_COMPUTED)]:
+        raise ModelError(
+            f"The vision tower that the config.json of {source!r} describes has no place for {left_over[0]!r}; "
+            "check that the config and the weights belong together, or pass language_model_only=True."
+        )
 
 
 def _is_spare(modules: tuple[str, ...], unread: frozenset[str], name: str) -> bool:
