@@ -5,6 +5,7 @@ VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 DEPLOY_VENV ?= .venv-deploy
 PYTEST_ARGS ?=
+FUZZ_ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.txt
@@ -13,6 +14,7 @@ BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
 .PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-training test-doctor test-deploy test-oldest
+.PHONY: test-asan test-sanitizer test-lies fuzz
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
@@ -48,6 +50,23 @@ test-batch: $(VENV)/.installed-dev
 # Replacing weights and sleep, over every family, with ranks and replicas, and in the server.
 test-training: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/core/training/every_model.py $(PYTEST_ARGS)
+
+# The C kernels under gcc's AddressSanitizer and UBSan. This and the next three are described in docs/testing.md.
+test-asan: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.sanitizers.address $(PYTEST_ARGS)
+
+# The GPU kernels under memcheck. It needs a card, and compute-sanitizer from the CUDA toolkit.
+test-sanitizer: $(VENV)/.installed-dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(BIN)/python -m pytest tests/sanitizers/on_gpu.py $(PYTEST_ARGS)
+
+# Checkpoints whose files disagree, of every family and format.
+test-lies: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 tests/lies/every_lie.py $(PYTEST_ARGS)
+
+fuzz: $(VENV)/.installed-dev
+	$(INSTALL) "atheris>=3,<4"
+	$(BIN)/python -m tests.fuzz.run $(FUZZ_ARGS)
 
 # Ranks on a Ray cluster of two nodes, which it starts on loopback.
 test-ray: $(VENV)/.installed-dev
