@@ -4,6 +4,7 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 DEPLOY_VENV ?= .venv-deploy
+PROGRAMS_VENV ?= .venv-programs
 PYTEST_ARGS ?=
 FUZZ_ARGS ?=
 
@@ -13,7 +14,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-training test-doctor test-deploy test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-training test-doctor test-deploy test-programs test-oldest
 .PHONY: test-asan test-sanitizer test-lies fuzz
 
 run: $(VENV)/.installed
@@ -81,6 +82,10 @@ test-deploy: $(VENV)/.installed-dev $(DEPLOY_VENV)/.installed
 	$(DEPLOY_VENV)/bin/python -m pytest tests/deploy/check_schemas.py $(PYTEST_ARGS)
 	$(BIN)/python -m pytest tests/deploy/check_recipes.py tests/deploy/check_monitoring.py $(PYTEST_ARGS)
 
+# lm-evaluation-harness, LangChain and TRL, unmodified.
+test-programs: $(PROGRAMS_VENV)/.installed
+	$(PROGRAMS_VENV)/bin/python -m pytest tests/programs/check_*.py $(PYTEST_ARGS)
+
 # The lower bound of every dependency, on the oldest Python.
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest $(PYTEST_ARGS)
@@ -108,4 +113,13 @@ $(OLDEST_VENV)/.installed: $(BUILD_INPUTS) constraints/oldest.txt
 $(DEPLOY_VENV)/.installed: tests/deploy/validators.txt
 	$(PYTHON) -m venv $(DEPLOY_VENV)
 	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+# A .pth file shows it the project's environment, so that torch is not downloaded twice.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(PROGRAMS_VENV)/.installed: tests/programs/requirements.txt | $(VENV)/.installed-dev
+	$(BIN)/python -m venv $(PROGRAMS_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(PROGRAMS_VENV)/bin/python $(SITE_PACKAGES))/project.pth"
+	$(PROGRAMS_VENV)/bin/python -m pip install --quiet --constraint constraints/tested.txt --requirement $<
 	@touch $@

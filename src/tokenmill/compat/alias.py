@@ -11,8 +11,9 @@ from types import CodeType, ModuleType
 
 # Each has the same path in both packages, and so has everything below it.
 SAME_PATHS = (
-    *("config.pooler", "distributed", "engine", "entrypoints", "exceptions", "inputs", "logprobs", "lora", "outputs"),
-    *("pooling_params", "renderers", "sampling_params", "tokenizers", "transformers_utils", "utils", "v1"),
+    *("beam_search", "config.pooler", "distributed", "engine", "entrypoints", "exceptions", "inputs", "logprobs"),
+    *("lora", "outputs", "pooling_params", "renderers", "sampling_params", "tokenizers", "transformers_utils"),
+    *("utils", "v1"),
 )
 # The first that a path is or lies below applies.
 _HOMES = {"version": "compat.version", "distributed.weight_transfer": "compat.weight_transfer"} | {
