@@ -145,6 +145,7 @@ def _media_counts(value: Any) -> dict[str, int] | None:
 SWITCH = Kind("true or false", lambda value: checks.switch("", value), form="switch")
 POSITIVE = Kind("a positive integer", integer(1).normalise, int)
 NUMBER = Kind("a number", _number, float)
+AMOUNT = Kind("a number, 0 or more", lambda value: checks.number("", value, 0, 2**32), float)
 POSITIVE_NUMBER = Kind("a positive number", _positive_number, float)
 FRACTION = Kind("a number above 0 and at most 1", _fraction, float)
 SIZE = Kind("a positive integer (8k is 8000, 8K is 8192)", _size)

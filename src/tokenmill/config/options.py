@@ -173,6 +173,9 @@ class EngineArgs(Arguments):
     gpu_memory_utilization: float | None = option(
         kinds.FRACTION, None, "The largest share of the card's memory that this engine may take."
     )
+    cpu_offload_gb: float = option(
+        kinds.AMOUNT, 0.0, "How many GiB of each card's weights stay in the host's memory. Steps become much slower."
+    )
     kv_cache_memory_bytes: int | None = option(
         kinds.SIZE, None, "The size of the KV cache. Unset: what the requests could fill, within the free memory."
     )

@@ -38,9 +38,8 @@ _refuse(
     reasoning_parser_plugin="",
 )
 _refuse(
-    "weights and the KV cache stay on the device",
+    "the KV cache stays on the device, and only cpu_offload_gb and load_weights move weights",
     values="kv_transfer_config kv_events_config ec_transfer_config ec_events_config weight_transfer_config",
-    cpu_offload_gb=0,
     offload_group_size=0,
     kv_offloading_size=0,
 )

@@ -13,34 +13,50 @@ from tokenmill.runner.scores import MAX_LOGITS
 LIBRARY_BYTES = 2**28  # on a GPU: cuBLAS's workspace, loaded kernels and graphs
 
 
-def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
-    """A lower estimate: it leaves out zero points and routers, and takes a mix of schemes for its smallest."""
+class WeightParts(NamedTuple):
+    """Lower estimates in bytes. They leave out zero points and routers, and take a mix of schemes for its smallest."""
+
+    tables: int  # other than one that is also the head
+    stacks: int  # of experts
+    layers: int  # their other matrices
+    head: int
+
+
+def weight_parts(model: ModelConfig, dtype: torch.dtype) -> WeightParts:
     rows, size = model.layer_inputs or (0, 0)
     tables = (0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size) + rows * size * model.num_layers
-    return tables * dtype.itemsize + _product_bytes(model, dtype, share_of_experts=1)
+    experts = model.experts
+    expert_rows = len(experts.layers) * experts.count * 3 * experts.intermediate_size if experts else 0
+    dense_rows = sum(map(sum, _layer_widths(model))) + 3 * _inputs_width(model)
+    return WeightParts(
+        tables * dtype.itemsize,
+        _matrix_bytes(model, dtype, expert_rows, layer_scheme(model)),
+        _matrix_bytes(model, dtype, dense_rows, _dense_scheme(model)),
+        _matrix_bytes(model, dtype, model.vocab_size, _head_scheme(model)),
+    )
+
+
+def weight_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
+    return sum(weight_parts(model, dtype))
 
 
 def read_bytes(model: ModelConfig, dtype: torch.dtype, num_tokens: int = 1) -> int:
     """Of the weights, in a step whose tokens choose their experts at random."""
     unchosen = (1 - model.experts.num_chosen / model.experts.count) ** num_tokens if model.experts else 0
-    return _product_bytes(model, dtype, share_of_experts=1 - unchosen)
+    parts = weight_parts(model, dtype)
+    return int(parts.stacks * (1 - unchosen)) + parts.layers + parts.head
 
 
-def _product_bytes(model: ModelConfig, dtype: torch.dtype, *, share_of_experts: float) -> int:
-    """Of the layers' matrices and the head."""
+def largest_layer_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
+    """Of a layer's matrices, other than experts."""
+    return _matrix_bytes(model, dtype, _most_layer_rows(model), _dense_scheme(model))
 
-    def matrix_bytes(rows: float, scheme: Scheme | None) -> int:
-        weights = int(rows * model.hidden_size)
-        if scheme is None:
-            return weights * dtype.itemsize
-        return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
 
-    dense_rows = sum(each.projected + each.attended + each.raised + each.inner for each in _layer_widths(model))
-    layers = matrix_bytes(dense_rows + 3 * _inputs_width(model), _dense_scheme(model))
-    if experts := model.experts:
-        count = len(experts.layers) * experts.count * share_of_experts
-        layers += matrix_bytes(count * 3 * experts.intermediate_size, layer_scheme(model))
-    return layers + matrix_bytes(model.vocab_size, _head_scheme(model))
+def _matrix_bytes(model: ModelConfig, dtype: torch.dtype, rows: int, scheme: Scheme | None) -> int:
+    weights = rows * model.hidden_size
+    if scheme is None:
+        return weights * dtype.itemsize
+    return weights * scheme.bits // 8 + 2 * weights // (scheme.group_size or model.hidden_size)
 
 
 class _Widths(NamedTuple):
@@ -72,6 +88,10 @@ def _widths(model: ModelConfig, layer: int) -> _Widths:
 def _inputs_width(model: ModelConfig) -> int:
     """Of a token's inputs for all layers."""
     return model.num_layers * model.layer_inputs[1] if model.layer_inputs else 0
+
+
+def _most_layer_rows(model: ModelConfig) -> int:
+    return max(_inputs_width(model), *map(max, _layer_widths(model)))
 
 
 def _dense_scheme(model: ModelConfig) -> Scheme | None:
@@ -126,5 +146,5 @@ def _mlp_activations(model: ModelConfig, num_shards: int) -> int:
 
 def _largest_quantised_matrix(model: ModelConfig) -> int:
     """In weights. A long step unpacks one matrix at a time for cuBLAS."""
-    layer_rows = max(_inputs_width(model), *map(max, _layer_widths(model))) if _dense_scheme(model) else 0
+    layer_rows = _most_layer_rows(model) if _dense_scheme(model) else 0
     return model.hidden_size * max(layer_rows, model.vocab_size if _head_scheme(model) else 0)

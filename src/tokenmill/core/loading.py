@@ -1,6 +1,7 @@
 """Builds the model from its checkpoint, with whatever adapters the arguments ask for."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill.config.adapter_names import is_for_images
@@ -8,6 +9,7 @@ from tokenmill.config.engine import EngineConfig
 from tokenmill.core.adapters.base import BaseWeights
 from tokenmill.core.adapters.reader import AdapterReader, dora_gains, staged
 from tokenmill.core.adapters.store import AdapterSupply
+from tokenmill.core.offloading import offloading
 from tokenmill.errors import ValidationError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.layers.adapters import AdapterBank
@@ -44,39 +46,34 @@ def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: P
         base = stack.enter_context(NotedCheckpoint(plain, ledger))
         if config.vision is None or not peers.everyone.is_first:  # so there will be no tower here
             base.note_unused(is_for_images)
+        offload = stack.enter_context(offloading(config, kernels, is_first_stage=peers.stages.is_first))
+        weights = Weights(config.model, base, kernels, rotary, None, peers, offload)
         if config.model.pooler is not None:
             head = read_pooling_head(config.model, base, config.files, _label_token_ids(config))
-            return Loaded(load_model(config.model, base, kernels, rotary, None, peers), pooling_head=head)
+            return Loaded(load_model(weights), pooling_head=head)
         if adapter is None:
-            model, supply = _build(config, base, kernels, rotary, bank, peers), None
+            model, supply = _build(config, replace(weights, bank=bank)), None
         else:
             merged = MergedCheckpoint(stored, adapter)
             bank = bank or AdapterBank(kernels, 1, adapter.max_rank, lambda module: _is_left_out(module, merged))
-            model = _build(config, stack.enter_context(NotedCheckpoint(merged, ledger)), kernels, rotary, bank, peers)
+            noted = stack.enter_context(NotedCheckpoint(merged, ledger))
+            model = _build(config, replace(weights, checkpoint=noted, bank=bank))
             merged.check_used()
             supply = None if merged.unmerged is None else _supply_of_own(config, merged.unmerged, plain, bank)
         loaded = Loaded(model, supply)
         if config.drafts_by_head:
-            weights = Weights(config.model, base, kernels, rotary, None, peers)
             loaded = loaded._replace(multi_token_head=build_head(model, weights, config.files.source))
     if bank is None or not args.enable_lora:
         return loaded
     return loaded._replace(adapters=AdapterSupply(bank.fill, AdapterReader(config, bank, adapter)))
 
 
-def _build(
-    config: EngineConfig,
-    checkpoint: NotedCheckpoint,
-    kernels: Kernels,
-    rotary: Rotary | None,
-    bank: AdapterBank | None,
-    peers: Peers,
-) -> Decoder:
+def _build(config: EngineConfig, weights: Weights) -> Decoder:
     if config.model.borrowed is None:
-        return load_model(config.model, checkpoint, kernels, rotary, bank, peers)
+        return load_model(weights)
     from tokenmill.models.borrowed.loading import load_borrowed  # imports transformers
 
-    return load_borrowed(config, Weights(config.model, checkpoint, kernels, rotary, bank, peers))
+    return load_borrowed(config, weights)
 
 
 def _label_token_ids(config: EngineConfig) -> list[int]:

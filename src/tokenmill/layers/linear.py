@@ -20,9 +20,11 @@ class Linear:
     slots: AdapterSlots | None = None
 
     def __call__(self, x: Tensor, routing: Routing | None, *, add_to: Tensor | None = None) -> Tensor:
-        adapters = _adapters(self.slots, routing)
+        matrix, adapters = self.matrix, _adapters(self.slots, routing)
+        if x.is_cuda and matrix.data.is_cpu:  # see weights/offload.py
+            matrix = replace(matrix, data=matrix.data.to(x.device, non_blocking=True))
         return self.kernels.linear(
-            x, self.matrix, norm=self.norm, activation=self.activation, residual=add_to, adapters=adapters
+            x, matrix, norm=self.norm, activation=self.activation, residual=add_to, adapters=adapters
         )
 
     def as_term(self) -> "Linear":

@@ -7,29 +7,19 @@ from tokenmill.config.model import ModelConfig
 from tokenmill.config.parallel import stage_layers
 from tokenmill.config.registry import load_plugin
 from tokenmill.errors import ModelError
-from tokenmill.kernels.interface import Kernels
-from tokenmill.layers.adapters import AdapterBank
 from tokenmill.layers.decoder import Decoder
-from tokenmill.layers.rotary import Rotary
 from tokenmill.models.loader import Weights
 from tokenmill.parallel import Peers
-from tokenmill.weights.ledger import NotedCheckpoint
 
 # Modules after the layers. A model that pools reads those that its Pooler names, and has no use for the others.
 _HEADS = frozenset(("lm_head", "cls", "pooler", "score", "classifier"))
 
 
-def load_model(
-    config: ModelConfig,
-    checkpoint: NotedCheckpoint,
-    kernels: Kernels,
-    rotary: Rotary | None,
-    bank: AdapterBank | None,
-    peers: Peers,
-) -> Decoder:
+def load_model(weights: Weights) -> Decoder:
+    config, checkpoint, kernels, peers = weights.config, weights.checkpoint, weights.kernels, weights.peers
     module = "bert" if config.pooler and config.pooler.encoder else config.family
     family = load_plugin(config.plugin) if config.plugin else import_module(f"tokenmill.models.{module}")
-    model: Decoder = family.build(config, Weights(config, checkpoint, kernels, rotary, bank, peers))
+    model: Decoder = family.build(config, weights)
 
     def is_unused(name: str) -> bool:
         return (

@@ -54,6 +54,8 @@ def mixture(
         return kernels.pack(dense(weight), bias) if weights.is_held else NOT_HELD
 
     scores, up, down = (weights.checkpoint.derive(make) for make in (router, reader.up, reader.down))
+    for each in up, down:
+        weights.offload.offer(each, "stack")
     experts = Experts(scores, up, down, activation, config.num_chosen, config.renormalised, router_norm, scales)
     if shards.size == 1:
         return Mixture(kernels, experts, norm, shared)

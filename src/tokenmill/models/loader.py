@@ -25,6 +25,7 @@ from tokenmill.layers.sharded import ReorderedLinear, ShardedEmbedding, ShardedH
 from tokenmill.logs import logger
 from tokenmill.parallel import Peers
 from tokenmill.weights.ledger import NotedCheckpoint
+from tokenmill.weights.offload import Offload
 from tokenmill.weights.quantised.on_load import as_configured, read_as_configured
 from tokenmill.weights.quantised.stacking import dense, stack
 from tokenmill.weights.window import Window
@@ -46,6 +47,7 @@ class Weights:
     rotary: Rotary | None
     bank: AdapterBank | None
     peers: Peers
+    offload: Offload
     prefix: str = ""
     is_held: bool = True  # by this stage
 
@@ -113,6 +115,8 @@ class Weights:
             return self._pack(weight, biases, gated=gated), order
 
         matrix, order = self.checkpoint.derive(pack)
+        if not in_floats:
+            self.offload.offer(matrix, "product")
         target = partial(Target, inputs=columns, is_transposed=transposed, order=None if order is None else order.cpu())
         slots = self._slots(matrix, {name: target(axis) for name, axis in rows.items()})
         if columns.is_whole:
@@ -200,7 +204,9 @@ class Weights:
         return [read_as_configured(self.checkpoint, self.config, *module, transposed=transposed, window=windows[0])]
 
     def _table(self, name: str, rows: Axis, size: int) -> Matrix:
-        return self.checkpoint.derive(lambda: self._pack(self.read(f"{name}.weight", rows, size)))
+        table = self.checkpoint.derive(lambda: self._pack(self.read(f"{name}.weight", rows, size)))
+        self.offload.offer(table, "table")
+        return table
 
     def _head(self, weight: Tensor | Quantised, rows: Axis, has_bias: bool) -> Matrix:
         bias = replace(self, prefix="").read("lm_head.bias", rows) if has_bias else None
