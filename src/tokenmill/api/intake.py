@@ -70,7 +70,9 @@ class Intake:
         self._job_ids = itertools.count()
 
         eos_token_ids = config.eos_token_ids(tokenizer.eos_token_id if tokenizer else None)
-        self._limits = ModelLimits(config.model.vocab_size, config.args.max_logprobs, eos_token_ids)
+        self._limits = ModelLimits(
+            config.model.vocab_size, config.args.max_logprobs, eos_token_ids, config.args.logprobs_mode
+        )
         self.constraints = Constraints(config, tokenizer) if tokenizer else None
         self._require_vision = config.require_vision
         self._expander = Expander(config.vision, tokenizer) if config.vision and tokenizer else None

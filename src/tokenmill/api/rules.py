@@ -18,7 +18,7 @@ class ModelLimits:
     vocab_size: int
     max_logprobs: int  # -1 is no limit
     eos_token_ids: frozenset[int]
-    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprobs_mode: LogprobsMode
 
 
 @dataclass(frozen=True)

@@ -139,10 +139,11 @@ class EngineArgs(Arguments):
         "The card of each rank, replica by replica and stage by stage. Ranks that share one talk over Gloo. "
         "Unset: one card each, counting up from device.",
     )
-    distributed_executor_backend: Literal["mp", "ray", "uni"] = option(
-        kinds.choice("mp", "ray", "uni"),
+    distributed_executor_backend: Literal["mp", "ray", "uni", "external_launcher"] = option(
+        kinds.choice("mp", "ray", "uni", "external_launcher"),
         "mp",
-        "With ray, a Ray cluster places the ranks. Otherwise they start on this machine; uni allows only one.",
+        "With ray, a Ray cluster places the ranks. Otherwise they start on this machine; uni allows only one. "
+        "So does external_launcher, which runs it on the card that LOCAL_RANK names.",
     )
     data_parallel_backend: Literal["mp", "ray"] = option(
         kinds.choice("mp", "ray"), "mp", "With several replicas, ray means distributed_executor_backend=ray."
@@ -269,6 +270,12 @@ class EngineArgs(Arguments):
     guided_decoding_disable_additional_properties: bool = option(kinds.SWITCH, False, "Likewise.")
     max_logprobs: int = option(
         kinds.integer(-1), 20, "The most logprobs that a request may ask for at a position; -1 is no limit."
+    )
+    logprobs_mode: Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"] = option(
+        kinds.choice("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
+        "raw_logprobs",
+        "What is reported as a logprob. Raw values are the model's own; processed ones are those that the token was "
+        "drawn from, after biases, penalties, temperature, min_p, top_k and top_p.",
     )
     generation_config: str = option(
         kinds.TEXT,

@@ -22,7 +22,8 @@ ENGINE_VARIABLES = {
     "NUM_THREADS": "CPU threads, of each rank or replica. Unset: one for each physical core, within the affinity mask "
     "and CPU quota, shared out among them.",
     "HOST_IP": "On a machine of a Ray cluster, the address at which the others reach it. Unset: Ray's for it.",
-    "CACHE_ROOT": "Where compiled GPU kernels are kept. Unset: `tokenmill` in `XDG_CACHE_HOME` or `~/.cache`.",
+    "CACHE_ROOT": "Where compiled GPU kernels and the stand-in of `as-vllm` are kept. "
+    "Unset: `tokenmill` in `XDG_CACHE_HOME` or `~/.cache`.",
     "USE_MODELSCOPE": "Nothing is downloaded from ModelScope. With `1`, a model that is not a folder is refused, since "
     "its name may mean another model on the Hugging Face Hub.",
     "NO_USAGE_STATS": "Accepted. Tokenmill sends no usage statistics either way.",

@@ -30,7 +30,6 @@ _refuse(
     switches="watermark return_sampling_mask enable_trace_replay",
     values="watermark_config",
     lists="logits_processors masked_token_ids",
-    logprobs_mode="raw_logprobs",
 )
 _refuse(
     "reasoning_parser chooses among the thinking tags that are built in",
