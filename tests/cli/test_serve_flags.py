@@ -31,6 +31,7 @@ SAMPLES = {
     "--limit-mm-per-prompt": '{"image": 7}',
     "--load-format": "dummy",
     "--log-level": "info",
+    "--logprobs-mode": "raw_logits",
     "--lora-dtype": "half",
     "--lora-modules": "a=b",
     "--mamba-ssm-cache-dtype": "half",
