@@ -45,7 +45,7 @@ def forecast(config: EngineConfig, stored_bytes: int = 0) -> Forecast:
     sites = [(rank, Site(choose_device(kind, seat), seat)) for rank, seat in seats]
     config, kernels, cache_dtype, wanted = prepare(config, sites[0][1])
     try:
-        needs = _needs(config, kernels.dtype, stored_bytes)
+        needs = _needs(config, kernels.device, kernels.dtype, stored_bytes)
         each = [_of_rank(config, kernels, cache_dtype, wanted, needs, *place) for place in sites]
     finally:
         kernels.close()
@@ -58,7 +58,7 @@ class _Needs(NamedTuple):
     tower_token_bytes: int | None = None
 
 
-def _needs(config: EngineConfig, dtype: torch.dtype, stored_bytes: int) -> _Needs:
+def _needs(config: EngineConfig, device: torch.device, dtype: torch.dtype, stored_bytes: int) -> _Needs:
     """A vision tower is taken to be unquantised."""
     tower_bytes, token_bytes, head_bytes = 0, None, 0
     if config.vision is not None:
@@ -71,7 +71,8 @@ def _needs(config: EngineConfig, dtype: torch.dtype, stored_bytes: int) -> _Need
     if config.drafts_by_head:
         head_bytes = weight_bytes(replace(head_shape(config.model), vocab_size=0), dtype)  # the tables are the model's
     others = max(head_bytes, stored_bytes - tower_bytes - weight_bytes(config.model, dtype))
-    return _Needs(sizing.resident_bytes(config, dtype) + others // num_ranks(config.args), tower_bytes, token_bytes)
+    own = sizing.resident_bytes(config, device, dtype) + others // num_ranks(config.args)
+    return _Needs(own, tower_bytes, token_bytes)
 
 
 def _of_rank(

@@ -14,6 +14,7 @@ from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import num_ranks
 from tokenmill.core.cache_groups import grouped, key_widths
 from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
+from tokenmill.core.offloading import check_host_has_room, fetched_bytes, offloaded_bytes
 from tokenmill.core.state_sizing import slots_for, states_share
 from tokenmill.errors import CapacityError
 from tokenmill.kernels.interface import Kernels
@@ -76,22 +77,24 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def resident_bytes(config: EngineConfig, dtype: torch.dtype) -> int:
+def resident_bytes(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> int:
     """A lower estimate of the weights on one rank's device."""
     draft = weight_bytes(config.draft.model, dtype) if config.draft else 0
-    return weight_bytes(config.model, dtype) // num_ranks(config.args) + draft
+    return weight_bytes(config.model, dtype) // num_ranks(config.args) + draft - offloaded_bytes(config, device, dtype)
 
 
 def check_weights_fit(config: EngineConfig, device: torch.device, dtype: torch.dtype, num_sharing: int = 1) -> None:
     """Before the download, and before the operating system would end the process for it."""
-    ranks, needed = num_ranks(config.args), resident_bytes(config, dtype) * num_sharing
+    check_host_has_room(config, device, dtype)
+    ranks, needed = num_ranks(config.args), resident_bytes(config, device, dtype) * num_sharing
     if needed > (free := free_bytes(device)):
         if layer_scheme(config.model) is not None:
             remedy = "choose a smaller model"
         else:
             remedy = 'pass dtype="bfloat16"' if dtype == torch.float32 else 'pass quantization="int8" or "int4"'
         if device.type == "cuda":
-            remedy += f", or spread them over more than {ranks} of the cards with tensor_parallel_size"
+            remedy += f", spread them over more than {ranks} of the cards with tensor_parallel_size"
+            remedy += ", or raise cpu_offload_gb"
         names = repr(config.args.model) + (f" and its draft model {config.draft.args.model!r}" if config.draft else "")
         raise CapacityError(
             f"The weights of {names} take about {amount(needed)} of {device}, which has {amount(free)} free; "
@@ -142,6 +145,7 @@ def fit_cache(
     free, kept_free = budget.left()
     room = free - kept_free - step_bytes(config.model, wanted, kernels, args.tensor_parallel_size) - table_bytes(wanted)
     room -= step_bytes(config.draft.model, wanted, kernels) if config.draft else 0
+    room -= fetched_bytes(config, kernels.device, kernels.dtype)
     if config.drafts_by_head:  # its steps, and the model's hidden states until it has read them
         room -= step_bytes(head_shape(config.model), wanted.for_head(), kernels, args.tensor_parallel_size)
         room -= wanted.max_num_batched_tokens * config.model.hidden_size * kernels.activation_dtype.itemsize
