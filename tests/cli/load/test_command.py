@@ -33,14 +33,14 @@ def test_flags_reach_the_request(bench, mock, monkeypatch):
     bench(
         *("--base-url", f"http://127.0.0.1:{mock.port}/proxy/", "--endpoint", "/generate", "--served-model-name", "m"),
         *("--temperature", 0, "--top-p", 0.5, "--top_k", 4, "--logprobs", 2, "--extra-body", '{"top_p": 0.9}'),
-        *("--header", "X-One=a=b", "User-Agent=me", "--header", "X-Two=2"),
+        *("--header", "X-One=a=b", "User-Agent=me", "--header", "X-Two=2", "--use-beam-search"),
     )
     path, headers, body, _ = mock.seen[0]
     assert path == "/proxy/generate"
     assert [headers[name] for name in ("Authorization", "X-One", "X-Two")] == ["Bearer secret", "a=b", "2"]
     assert headers.get_all("User-Agent") == ["me"]
     expected = {"model": "m", "temperature": 0, "top_p": 0.9, "top_k": 4, "logprobs": 2, "stream": True}
-    assert expected.items() <= body.items()
+    assert expected.items() <= body.items() and body["use_beam_search"] is True
 
 
 def test_the_first_listed_model_is_used_with_the_tokenizer_of_its_root(command, mock, model):

@@ -3,7 +3,7 @@
 from array import array
 from copy import copy
 
-from tokenmill.plan import NO_TOKEN, Job, TokenScore, Update
+from tokenmill.plan import NO_TOKEN, FinishReason, Job, TokenScore, Update
 from tokenmill.scheduler.request import Request
 
 
@@ -22,7 +22,7 @@ class Beam(Request):
     def receive(self, token_id: int, scores: list[TokenScore] | None) -> Update:
         """The draw only shows whether the logits were sound."""
         assert self._first_admission is not None
-        reason = "error" if token_id == NO_TOKEN else None
+        reason: FinishReason | None = "error" if token_id == NO_TOKEN else None
         return Update(self.job.id, [], reason, scores, self._prompt_scores, *self._first_admission)
 
     def twin(self, job: Job) -> "Beam":
