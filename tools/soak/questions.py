@@ -1,4 +1,4 @@
-"""Random requests for the four routes that generate. Each is greedy or seeded, so it has one right answer."""
+"""Random requests for the four routes that generate. Each is greedy, seeded or a search, so it has one right answer."""
 
 import json
 import random
@@ -34,6 +34,10 @@ class Questions:
         body[{RESPONSES: "max_output_tokens"}.get(path, "max_tokens")] = length
         question.features.add("streamed" if body["stream"] else "whole")
         (self._add_prompt if path == COMPLETIONS else self._add_conversation)(rng, question)
+        if path in (COMPLETIONS, CHAT) and "thinking" not in question.features and rng.random() < 0.06:
+            body |= {"use_beam_search": True, "n": rng.randint(2, 4), "max_tokens": min(length, 40)}
+            question.features.add("beam search")
+            return question
         _add_sampling(rng, question)
         if rng.random() < 0.2:
             _add_schema(rng, question)
