@@ -178,7 +178,7 @@ CASES: dict[str, tuple[int, Callable]] = {
     "prompts, on 8 adapters": (2000, lambda b, n: generate(b, n, adapters=8)),
     "prompts, and an adapter for every 50": (2000, lambda b, n: generate(b, n, adapters=n // 50, priorities=True)),
     "prompts, with one schema": (2000, lambda b, n: generate(b, n, structured_outputs=schema(9))),
-    "prompts, each with its schema": (300, lambda b, n: generate(b, n, structured_outputs=schema)),
+    "prompts, each with its schema": (500, lambda b, n: generate(b, n, structured_outputs=schema)),
     "prompts, half aborted (scheduler)": (10_000, lambda b, n: schedule(b, n, aborts=True)),
     "choices of one prompt": (1000, lambda b, n: generate(b, n=n)),
     "prompt length": (10_000, lambda b, n: generate(b, 4, n)),
