@@ -6,6 +6,7 @@ OLDEST_VENV ?= .venv-oldest
 DEPLOY_VENV ?= .venv-deploy
 PROGRAMS_VENV ?= .venv-programs
 PYTEST_ARGS ?=
+SOAK_ARGS ?=
 FUZZ_ARGS ?=
 
 BIN := $(VENV)/bin
@@ -14,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-batch test-ray test-training test-doctor test-deploy test-programs test-oldest
+.PHONY: run test lint format docs test-cards test-neon test-batch test-soak soak test-ray test-training test-doctor test-deploy test-programs test-oldest
 .PHONY: test-asan test-sanitizer test-lies fuzz
 
 run: $(VENV)/.installed
@@ -76,6 +77,14 @@ test-ray: $(VENV)/.installed-dev
 # The doctor's figures beside those of starts with ranks, or with little memory.
 test-doctor: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/doctor/beside_starts.py $(PYTEST_ARGS)
+
+# A real server under hard traffic, such as: make soak SOAK_ARGS="--seconds 1800 --seed 1 --family gemma4_text"
+soak: $(VENV)/.installed-dev
+	$(BIN)/python -m tools.soak $(SOAK_ARGS)
+
+# A few seconds of that, on a sound server and on servers with planted faults.
+test-soak: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/soak/check_soak.py $(PYTEST_ARGS)
 
 # The recipes in deploy/. On Debian: apt-get install prometheus python3-dev python3-venv
 test-deploy: $(VENV)/.installed-dev $(DEPLOY_VENV)/.installed
