@@ -64,7 +64,7 @@ def test_stop_tokens_and_lengths_are_scored_as_in_vllm(make_llm, tiny_llama, len
         **{"use_beam_search": True, "n": 3, "best_of": 4, "temperature": 0, "length_penalty": length_penalty},
         **{"max_tokens": 10, "stop_token_ids": list(stops), "logprobs": 1, "prompt_logprobs": 0},
     )
-    (output,) = make_llm(tiny_llama).generate(token_ids, params, use_tqdm=False)
+    (output,) = make_llm(tiny_llama, logprobs_mode="raw_logits").generate(token_ids, params, use_tqdm=False)
 
     def logprobs_after(sequences):
         return [oracle_logits(oracle, each)[-1].log_softmax(-1).tolist() for each in sequences]
