@@ -40,8 +40,11 @@ _CHANGEABLE: dict[VisionFamily, dict[str, kinds.Kind]] = {
 }
 _DEFAULTS: dict[VisionFamily, dict[str, Any]] = {  # transformers', of those that are read here
     "smolvlm": {"max_image_size": {"longest_edge": 364}},
-    "qwen3_5": {"patch_size": 14, "merge_size": 2, "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}},
-    "gemma4": {"max_soft_tokens": 280},
+    "qwen3_5": {
+        **{"patch_size": 14, "temporal_patch_size": 2, "merge_size": 2},
+        "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
+    },
+    "gemma4": {"max_soft_tokens": 280, "patch_size": 16, "pooling_kernel_size": 3},
 }
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokenmill.errors import ModelError
 from tokenmill.kernels.operands import Routing
 from tokenmill.layers.linear import Embedding, Head, Linear
 from tokenmill.models.borrowed.step import current_step
@@ -48,6 +49,11 @@ class Packed(Tensor):
 
 
 def product(layer: Linear | Head, x: Tensor, routing: Routing | None) -> Tensor:
+    if x.shape[-1] != layer.matrix.inputs:  # torch would say so too, but a kernel would read past the rows
+        raise ModelError(
+            f"One of transformers' modules gave {x.shape[-1]} inputs to a matrix of {layer.matrix.inputs}; "
+            "check that config.json and the processor's files belong to these weights."
+        )
     shape = (*x.shape[:-1], layer.matrix.outputs)
     if not x.numel():  # an expert that no token chose
         return x.new_empty(shape)
