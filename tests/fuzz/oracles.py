@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from decimal import Decimal
 from itertools import pairwise
 
 from tokenmill.errors import EngineDeadError, TokenmillError
@@ -30,7 +31,7 @@ def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return json.loads(text, parse_constant=refuse)
+    return json.loads(text, parse_constant=refuse, parse_int=lambda digits: int(Decimal(digits)))  # of any length
 
 
 def write_files(folder, files):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load, save
 
-# No tensor's shape follows from these, so another value may be another model and no lie.
+# The same shapes can fit another value of these, which is then another model and no lie.
 FREE_KEYS = re.compile(
     r"(max_position_embeddings|sliding_window|_token_id|num_experts_per_tok|top_k_experts|query_pre_attn_scalar"
-    r"|lora_alpha|trainable_token_indices\.\d+|mrope_section\.\d+|n_head|num_attention_heads|num_heads)$"
+    r"|lora_alpha|trainable_token_indices\.\d+|mrope_section\.\d+|n_head|num_attention_heads|num_heads"
+    r"|weight_block_size\.\d)$"
 )
 
 

@@ -66,7 +66,7 @@ def _borrowed(folder):
 
 
 def _adapter(folder, *, is_merged, **settings):
-    base = checkpoints.tiny_checkpoint("llama", folder.with_name("base"))
+    base = checkpoints.tiny_checkpoint("llama", folder.with_name("base"), attention_bias=True, mlp_bias=True)
     adapters.write_adapter(base, folder, **settings)
     if is_merged:
         return generate

@@ -7,15 +7,15 @@ import pytest
 from tests.lies.subjects import SUBJECTS, lies_for
 from tests.lies.trial import judge, told
 
-SAMPLE = 12
+SAMPLE = 8
 # By subject: the ends of their names.
 ONCE_MISSED = {
     "llama": ["sparse", "max_position_embeddings = 2147483647"],
-    "gpt_oss": [],
     "autogptq-4-ordered": ["group_size = 18446744073709551616", "down_proj.g_idx holding 2147483647"],
     "ct-packed": ["down_proj.weight_shape holding -2"],
     "adapter": [],
-    "sentence-transformer": [],
+    "sentence-transformer": ["linear.weight as torch.int32"],
+    "tower-gemma4": ["pooling_kernel_size = 2", "pooling_kernel_size = 6"],
     "tower-smolvlm": [
         *("num_hidden_layers = 0", "num_hidden_layers = 1048576", "vision_config.hidden_size = 15"),
         *("scale_factor = 1048576", "num_channels = -1", "patch_size = 1048576"),

@@ -40,7 +40,10 @@ def respell(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
                 parser.error(f"{flag}.{path} needs a value")
             entry = json_or_text(left.popleft() if value is None else value)
             dicts[action.dest] = with_entry(dicts.get(action.dest), path, entry)
-            value = json.dumps(dicts[action.dest])
+            try:
+                value = json.dumps(dicts[action.dest])
+            except RecursionError:
+                parser.error(f"the value of {flag} is nested too deeply")
         elif action.metavar == TAKES_JSON and (left or value is not None):
             whole = json_or_text(left[0] if value is None else value)
             if isinstance(whole, dict):

@@ -114,7 +114,7 @@ def _patterns_of(kind: kinds.Kind) -> kinds.Kind:
         try:
             for key in kinds.MAPPING.normalise(value):
                 _as_ending(key)
-        except re.error:
+        except (re.error, OverflowError, RecursionError):
             raise ValueError from None
         return {key: kind.normalise(each) for key, each in value.items()}
 

@@ -25,7 +25,7 @@ class Option:
             return copy.copy(self.default)
         try:
             return self.kind.normalise(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RecursionError):
             if self.secret:
                 raise ValidationError(f"{name} must be {self.kind.description}.", parameter=name) from None
             raise checks.refusal(name, self.kind.description, value) from None

@@ -36,6 +36,8 @@ def read_config_file(path: str, tables: Sequence[type[Arguments]]) -> dict[str, 
             name, value = _read_entry(key.value, node, value, tables, values)
         except ValidationError as error:
             raise _fault(path, str(error), key.start_mark) from None
+        except RecursionError:
+            raise _fault(path, "a key has too many dots; shorten it.", key.start_mark) from None
         values[name] = value
     if not values:
         logger.warning("--config %r sets nothing.", path)
@@ -74,7 +76,7 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node, Any]]:
         raise _fault(path, "it is nested too deeply; name a YAML file of flags.") from None
     except ValidationError:
         raise
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, OverflowError):
         raise _fault(path, "a value does not fit its YAML type; put it in quotes, with no tag.") from None
 
 

@@ -46,7 +46,7 @@ class Entries:
         """Refuse a setting that would change results and that the engine does not implement."""
         value = self.get(key)
         if value is not None and value not in neutral:
-            raise self.error(f"{key}={reprlib.repr(value)} is not supported")
+            raise self.error(f"{repr(key)[1:-1]}={reprlib.repr(value)} is not supported")
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"In {self.origin}, {problem}; {self.remedy}.")

@@ -138,8 +138,8 @@ def _with_yarn(rotary: RotaryConfig, entries: Entries) -> RotaryConfig:
     mscale, mscale_all_dim = nonzero("mscale", 0), nonzero("mscale_all_dim", 0)
     derived = magnitude(mscale) / magnitude(mscale_all_dim) if mscale and mscale_all_dim else magnitude(1)
     beta_fast, beta_slow = nonzero("beta_fast", 32), nonzero("beta_slow", 1)
-    if beta_fast < beta_slow:
-        raise entries.error("beta_fast must be at least beta_slow")
+    if not 2**-20 <= beta_slow <= beta_fast <= 2**20:
+        raise entries.error("beta_fast must be at least beta_slow, and both from 2^-20 to 2^20")
     return dataclasses.replace(
         rotary,
         beta_fast=beta_fast,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, get_args
 
+from tokenmill import checks
 from tokenmill.config import kinds
 from tokenmill.config.entries import Entries
 from tokenmill.config.files import ModelFiles
@@ -22,6 +23,11 @@ _FUNCTIONS: dict[str, Function] = {
     "ReLU": "relu",
     "GELU": "gelu",
 }
+_LONGEST_NAME = 255  # of a file, in bytes
+_PROMPTS = kinds.Kind(
+    "a dict of strings",
+    lambda value: {name: checks.text("", text or "") for name, text in kinds.MAPPING.normalise(value).items()},
+)
 _REMEDY = "use another model, or a copy without that setting"
 
 
@@ -103,10 +109,10 @@ def _with_text_settings(pooler: Pooler, files: ModelFiles) -> Pooler:
     for key in ("processing_kwargs", "processor_kwargs", "tokenizer_args", "config_kwargs", "config_args"):
         transformer.require_neutral(key, {})
 
-    prompts = {name: text or "" for name, text in settings.get("prompts", kinds.MAPPING, {}).items()}
+    prompts = settings.get("prompts", _PROMPTS, {})
     default = settings.get("default_prompt_name", kinds.TEXT)
-    if not all(isinstance(text, str) for text in prompts.values()) or default not in (None, *prompts):
-        raise settings.error("prompts must be strings by name, and default_prompt_name one of those names")
+    if default not in (None, *prompts):
+        raise settings.error("default_prompt_name must be one of the names in prompts")
     return replace(
         pooler,
         max_length=transformer.get("max_seq_length", kinds.POSITIVE, _tokenizers_length(files)),
@@ -162,7 +168,8 @@ def _modules(files: ModelFiles) -> list[_Module]:
 
 def _module(entry: dict[str, Any]) -> _Module:
     kind, folder = entry["type"], PurePosixPath(entry["path"])
-    if folder.is_absolute() or ".." in folder.parts:
+    is_plain = f"{kind}{folder}".isprintable() and len(bytes(folder)) <= _LONGEST_NAME
+    if not is_plain or folder.is_absolute() or ".." in folder.parts:
         raise ValueError
     return _Module(kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, folder)
 

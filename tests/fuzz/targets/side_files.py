@@ -33,6 +33,7 @@ def prepare(folder):
     adapter, embedder = folder / "adapter", folder / "embedder"
     generate = SUBJECTS["adapter-trained-parts"](adapter)
     base = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    generate(adapter)  # if this were refused, so would every input be
     SUBJECTS["sentence-transformer"](embedder)
     write_tokenizer(embedder)
 

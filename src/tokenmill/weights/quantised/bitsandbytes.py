@@ -47,13 +47,13 @@ def _state(module: StoredModule) -> dict[str, Any]:
         state = dict(json.loads(text))
         sizes = [state["blocksize"], state.get("nested_blocksize", 1)]
         state["nested_offset"] = float(state["nested_offset"]) if "nested_blocksize" in state else None
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise module.error("has an unreadable quant_state") from None
     if not all(isinstance(size, int) and 0 < size <= 1 << 16 for size in sizes):
         raise module.error(f"has the block sizes {sizes}")
     if state.get("shape") != [module.outputs, module.inputs]:
         raise module.error(
-            f"has the shape {state.get('shape')} where config.json has {[module.outputs, module.inputs]}"
+            f"has the shape {state.get('shape')!r} where config.json has {[module.outputs, module.inputs]}"
         )
     return state
 
