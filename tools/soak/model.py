@@ -43,6 +43,8 @@ TARGETS = re.compile(r"(?!.*expert).*\.(q_proj|qkv_proj|o_proj|down_proj|in_proj
 def write_model(family: str, folder: Path, sizes: dict[str, float] = SIZES, *, with_head: bool = False) -> Path:
     transformers.logging.disable_progress_bar()
     sizes = {name: size for name, size in sizes.items() if name in FAMILIES[family]}
+    if family.startswith("gemma"):  # tied, its scaled embeddings make it repeat a token whatever the cache holds
+        sizes["tie_word_embeddings"] = False
     if with_head:
         WithHead(family, folder, often_right=True, **sizes)
     else:
