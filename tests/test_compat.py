@@ -1,7 +1,12 @@
 """The helpers that programs import from vLLM. Whole programs are in tests/programs."""
 
+import asyncio
+import copy
+import json
 import math
+import pickle
 import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +15,12 @@ import transformers
 from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.config.folders import refused
 from tests.text import vocabularies
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.compat.awaitable import awaitable
 from tokenmill.compat.weight_transfer.nccl_common import trainer_init
 from tokenmill.renderers.hf import resolve_chat_template
 from tokenmill.tokenizers import get_tokenizer
+from tokenmill.utils import FlexibleArgumentParser
 from tokenmill.utils.network_utils import get_ip, get_open_port
 
 
@@ -35,6 +42,29 @@ def test_a_template_is_resolved_as_transformers_chooses_one(tmp_path):
     tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "rag": "{{ 3 }}"}
     for wanted, tools in [(None, None), (None, [{}]), ("rag", None), ("{{ 4 }}", [{}])]:
         assert resolve_chat_template(tokenizer, wanted, tools) == tokenizer.get_chat_template(wanted, tools)
+
+
+def test_a_tokenizer_that_may_be_awaited_is_otherwise_the_same(tmp_path):
+    vocabularies.llama2(tmp_path)
+    plain, tokenizer = get_tokenizer(tmp_path), awaitable(get_tokenizer(tmp_path))
+
+    async def awaited():
+        return await tokenizer
+
+    assert asyncio.run(awaited()) is tokenizer and isinstance(tokenizer, type(plain))
+    for twin in (pickle.loads(pickle.dumps(tokenizer)), copy.deepcopy(tokenizer)):
+        assert type(twin) is type(plain) and twin("Hello") == tokenizer("Hello") == plain("Hello")
+    configs = [each.save_pretrained(tmp_path / name)[0] for name, each in (("a", plain), ("b", tokenizer))]
+    assert json.loads(Path(configs[0]).read_text()) == json.loads(Path(configs[1]).read_text())
+
+
+def test_a_scripts_parser_reads_vllms_spellings():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    for flag in ("--num-prompts", "--out_dir", "--out-dir-suffix"):
+        parser.add_argument(flag)
+    flags = parser.parse_args(["--model=m", "--num_prompts", "3", "--out_dir", "a", "--hf_overrides.rope_theta", "5"])
+    assert (flags.num_prompts, flags.out_dir, flags.out_dir_suffix) == ("3", "a", None)
+    assert EngineArgs.from_cli_args(flags).hf_overrides == {"rope_theta": 5}
 
 
 def test_an_address_to_listen_on(monkeypatch):

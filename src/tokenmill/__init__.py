@@ -20,6 +20,7 @@ __all__ = [
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "ScoringOutput",
@@ -45,6 +46,7 @@ _HOMES = {
     "PoolingOutput": "outputs",
     "PoolingParams": "pooled",
     "PoolingRequestOutput": "outputs",
+    "PromptType": "api.prompts",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
     "ScoringOutput": "outputs",
@@ -57,7 +59,7 @@ if TYPE_CHECKING:
     from tokenmill.api.async_llm import AsyncEngineArgs, AsyncLLMEngine
     from tokenmill.api.llm import LLM
     from tokenmill.api.llm_engine import LLMEngine
-    from tokenmill.api.prompts import TextPrompt, TokensPrompt
+    from tokenmill.api.prompts import PromptType, TextPrompt, TokensPrompt
     from tokenmill.config.options import EngineArgs
     from tokenmill.config.registry import ModelRegistry
     from tokenmill.outputs import (

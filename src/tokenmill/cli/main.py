@@ -15,7 +15,7 @@ from tokenmill.cli.spelling import describe_unknown, respell
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import printable
 
-_COMMANDS = ("generate", "chat", "serve", "run-batch", "bench", "as-vllm", "doctor")  # each has a module in this room
+COMMANDS = ("generate", "chat", "serve", "run-batch", "bench", "as-vllm", "doctor")  # each has a module in this room
 _EXIT_FAILED, _EXIT_USAGE = 1, 2
 _EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 
@@ -52,7 +52,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="tokenmill", description="Run a language model on a GPU or a CPU.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in [name for name in _COMMANDS if name in words[:1]] or _COMMANDS:
+    for name in [name for name in COMMANDS if name in words[:1]] or COMMANDS:
         summary = _module(name).__doc__
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     chosen = parser.parse_args(words[:1])

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 import re
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,13 @@ from tokenmill.logs import logger
 
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?:\.(?P<path>[^=\s]{1,200}))?(?:=(?P<value>.*))?", re.DOTALL)
 _TRUTH = {"true": True, "false": False}
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """For scripts with flags of their own, beside those of `EngineArgs.add_cli_args`. It reads every spelling."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(respell(list(sys.argv[1:] if args is None else args), self), namespace)
 
 
 def respell(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
@@ -93,5 +101,7 @@ def _full_name(name: str, actions: dict[str, argparse.Action]) -> str | None:
     dashed = name.replace("_", "-")
     if dashed in actions:
         return dashed
+    if name in actions:  # a script's own, declared with underscores
+        return name
     longer = [flag for flag in actions if flag.startswith(dashed) and "_" not in flag]
     return longer[0] if len(longer) == 1 and name.startswith("--") else None

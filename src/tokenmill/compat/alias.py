@@ -11,12 +11,12 @@ from types import CodeType, ModuleType
 
 # Each has the same path in both packages, and so has everything below it.
 SAME_PATHS = (
-    *("beam_search", "config.pooler", "distributed", "engine", "entrypoints", "exceptions", "inputs", "logprobs"),
-    *("lora", "outputs", "pooling_params", "renderers", "sampling_params", "tokenizers", "transformers_utils"),
-    *("utils", "v1"),
+    *("beam_search", "config.pooler", "distributed", "engine", "entrypoints", "exceptions", "inputs", "logger"),
+    *("logprobs", "lora", "outputs", "pooling_params", "renderers", "sampling_params", "sequence", "tokenizers"),
+    *("transformers_utils", "usage", "utils", "v1"),
 )
 # The first that a path is or lies below applies.
-_HOMES = {"version": "compat.version", "distributed.weight_transfer": "compat.weight_transfer"} | {
+HOMES = {"version": "compat.version", "distributed.weight_transfer": "compat.weight_transfer"} | {
     path: path for path in SAME_PATHS
 }
 _ROOM = "vllm.config"  # ours is full of internals, so this one is a module of its own
@@ -49,8 +49,8 @@ def _find(name: str) -> ModuleSpec | None:
     if name == _ROOM:
         return ModuleSpec(name, _RoomLoader(), is_package=True)
     path = name.removeprefix("vllm.")
-    root = next((root for root in _HOMES if f"{path}.".startswith(f"{root}.")), None)
-    ours = root and importlib.util.find_spec(f"tokenmill.{_HOMES[root]}{path.removeprefix(root)}")
+    root = next((root for root in HOMES if f"{path}.".startswith(f"{root}.")), None)
+    ours = root and importlib.util.find_spec(f"tokenmill.{HOMES[root]}{path.removeprefix(root)}")
     if not ours:
         return None
     is_package = ours.submodule_search_locations is not None

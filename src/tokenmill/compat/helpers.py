@@ -1,9 +1,27 @@
-"""Small functions that scripts import from vLLM."""
+"""Small things that scripts import from vLLM."""
 
+import logging
 import socket
 import uuid
+from enum import Enum
 
 from tokenmill.config.environment import setting
+
+
+class UsageContext(str, Enum):
+    """Scripts pass one to `from_engine_args`. It labels vLLM's usage reports, and Tokenmill sends none."""
+
+    UNKNOWN_CONTEXT = "UNKNOWN_CONTEXT"
+    LLM_CLASS = "LLM_CLASS"
+    API_SERVER = "API_SERVER"
+    OPENAI_API_SERVER = "OPENAI_API_SERVER"
+    OPENAI_BATCH_RUNNER = "OPENAI_BATCH_RUNNER"
+    ENGINE_CONTEXT = "ENGINE_CONTEXT"
+
+
+def init_logger(name: str) -> logging.Logger:
+    """A script's own logger, which its own logging configuration governs."""
+    return logging.getLogger(name)
 
 
 def random_uuid() -> str:

@@ -8,6 +8,8 @@ from tokenmill.errors import ValidationError
 from tokenmill.params import correcting_misspellings
 from tokenmill.pooled import EMBEDDING_TASKS, Task, check_switches, checked_task
 
+__all__ = ["PoolerConfig"]  # vLLM has this path too, and the rest is not promised
+
 # sentence-transformers' names, in the order in which its older files join them.
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Function = Literal["identity", "tanh", "sigmoid", "softmax", "relu", "gelu", "normalize"]  # of each row

@@ -1,0 +1,5 @@
+"""vLLM's `vllm.logger`."""
+
+from tokenmill.compat.helpers import init_logger
+
+__all__ = ["init_logger"]

@@ -1,0 +1,1 @@
+"""vLLM's import paths under `vllm.usage`: re-exports only."""
