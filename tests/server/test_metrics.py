@@ -34,7 +34,7 @@ BOUNDS = {
 }
 COUNTERS = """prompt_tokens generation_tokens num_preemptions prefix_cache_queries prefix_cache_hits request_success
     gpu_prefix_cache_queries gpu_prefix_cache_hits"""
-OTHER_GAUGES = """cache_config_info gpu_prefix_cache_hit_rate num_requests_swapped cpu_cache_usage_perc
+OTHER_GAUGES = """cache_config_info engine_sleep_state gpu_prefix_cache_hit_rate num_requests_swapped cpu_cache_usage_perc
     cpu_prefix_cache_hit_rate avg_prompt_throughput_toks_per_s avg_generation_throughput_toks_per_s"""
 
 
@@ -93,6 +93,8 @@ def test_every_series_is_there_from_the_start_as_vllm_has_it(unused, accept):
         assert labels == [*(str(float(bound)) for bound in bounds.split()), "+Inf"]
     (settings,) = found.pop("cache_config_info").samples
     assert (settings.value, settings.labels["block_size"], settings.labels["num_gpu_blocks"]) == (1, "16", "99")
+    states = {sample.labels["sleep_state"]: sample.value for sample in found.pop("engine_sleep_state").samples}
+    assert states == {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
     samples = [sample for family in found.values() for sample in family.samples]
     assert {(each.labels["model_name"], each.labels["engine"], each.value) for each in samples} == {(ODD_NAME, "0", 0)}
     reasons = {sample.labels["finished_reason"] for sample in found["request_success"].samples}
