@@ -34,8 +34,9 @@ BOUNDS = {
 }
 COUNTERS = """prompt_tokens generation_tokens num_preemptions prefix_cache_queries prefix_cache_hits request_success
     gpu_prefix_cache_queries gpu_prefix_cache_hits"""
-OTHER_GAUGES = """cache_config_info engine_sleep_state gpu_prefix_cache_hit_rate num_requests_swapped cpu_cache_usage_perc
-    cpu_prefix_cache_hit_rate avg_prompt_throughput_toks_per_s avg_generation_throughput_toks_per_s"""
+OTHER_GAUGES = """cache_config_info engine_sleep_state gpu_prefix_cache_hit_rate num_requests_swapped
+    cpu_cache_usage_perc cpu_prefix_cache_hit_rate avg_prompt_throughput_toks_per_s
+    avg_generation_throughput_toks_per_s"""
 
 
 def families(server, accept="*/*"):
