@@ -175,6 +175,21 @@ def test_the_callers_torch_settings_change_nothing(make_llm, tiny_llama):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_trainers_autocast_changes_nothing(make_llm, tiny_llama, device, monkeypatch):
+    monkeypatch.setattr(
+        "tokenmill.kernels.cpu.library.runnable_variants", lambda: []
+    )  # for torch's matmul, as on a card
+
+    def logprobs():
+        (output,) = make_llm(tiny_llama).generate(random_prompts([30]), SamplingParams(seed=0, logprobs=1))
+        return output.outputs[0].logprobs
+
+    expected = logprobs()
+    with torch.autocast(device, torch.float16):
+        assert logprobs() == expected
+        assert torch.is_autocast_enabled(device)
+
+
 def test_enforce_eager_gives_the_same_tokens(make_llm, tiny_llama):
     prompts = random_prompts([5, 30, 11])
     assert tokens(make_llm(tiny_llama, enforce_eager=True), prompts) == tokens(make_llm(tiny_llama), prompts)

@@ -1,8 +1,8 @@
 """The operations that a device must supply. `reference/` defines what each computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -56,9 +56,12 @@ class Kernels(ABC):
     # batch, an engine with adapter slots gives every step a routing.
     routes_every_step = False
 
-    def active(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         """The context for loading and running a model, whatever the caller's own torch settings are."""
-        return torch.inference_mode()
+        is_autocast = torch.is_autocast_enabled(self.device.type)  # as in a training loop; asking is the cheaper
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False) if is_autocast else nullcontext():
+            yield
 
     def recorder(self) -> Recorder:
         return Recorder()
