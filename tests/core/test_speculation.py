@@ -228,3 +228,18 @@ def test_real_weights_copy_in_few_steps_and_stop_at_a_string_among_the_drafts(sm
     assert isinstance(by_place, reader.Vector) and len(by_place.values) == 5
     assert sum(by_place.values) == metrics["num_accepted_tokens"].value > 3 * metrics["num_drafts"].value
     assert plain.get_metrics() == []
+
+
+def test_a_draft_model_fills_its_cache_again_after_sleep(make_llm, tiny_llama, free_drafts):
+    """The prompt's one full block comes to lie where it lay before."""
+    llm = make_llm(tiny_llama, speculative_config={"model": str(tiny_llama), "num_speculative_tokens": 2})
+    prompts, params = random_prompts([17]), SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    results(llm, prompts, params)
+    drafted, accepted = drafted_and_accepted(llm)
+    llm.sleep()
+    llm.wake_up()
+    for cache in llm._local._engine.draft.caches():  # as a card's may be, whose memory others have used meanwhile
+        with torch.inference_mode():
+            cache.fill_(torch.nan)
+    results(llm, prompts, params)
+    assert accepted and drafted_and_accepted(llm) == (2 * drafted, 2 * accepted)

@@ -38,6 +38,12 @@ class SpeculativeScheduler(BeamScheduler):
     def load(self) -> Load:
         return super().load()._replace(drafts=self._counts)
 
+    def reset_prefix_cache(self) -> bool:
+        """What a draft model has in its blocks is forgotten too, since sleep loses it."""
+        if is_reset := super().reset_prefix_cache():
+            self._drafter = _new_drafter(self.limits, self._speculation)
+        return is_reset
+
     def plan(self) -> Plan | None:
         plan = None if self._verifying else super().plan()
         return None if plan is None else self._drafter.completed(self._with_drafts(plan), self._requests)
