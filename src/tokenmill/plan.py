@@ -127,6 +127,11 @@ class Limits:
         """For a draft model, whose layers all use the first group's table."""
         return replace(self, num_blocks=self.num_pages, windows=(None,), layer_groups=(), strides=(), num_state_slots=0)
 
+    def for_draft_model(self) -> Limits:
+        assert self.speculation is not None
+        length = min(self.max_model_len, self.speculation.draft_context)
+        return replace(self, max_model_len=length, num_adapter_slots=0, speculation=None)
+
     def for_head(self) -> Limits:
         """For the steps in which a multi-token head drafts, which have one token of each job."""
         most = min(self.max_num_seqs, self.max_drafts)

@@ -99,15 +99,13 @@ def _of_rank(
 
 def _layouts(config: EngineConfig, limits: Limits, rank: int) -> list[CacheLayout]:
     model, num_shards = config.model, config.args.tensor_parallel_size
-    layers = stage_layers(model.num_layers, limits.num_stages, rank // num_shards)
-    layouts = [CacheLayout(_outline(model, layers, num_shards), model, limits, layers.start)]
+    stage, drafter = rank // num_shards, None
     if config.draft is not None:
-        draft = config.draft.model
-        layouts.append(CacheLayout(_outline(draft, range(draft.num_layers), 1), draft, limits.in_one_group()))
-    if config.drafts_by_head:
-        head = head_shape(model)
-        layouts.append(CacheLayout(_outline(head, range(1), num_shards), head, limits.in_one_group()))
-    return layouts
+        drafter = _outline(config.draft.model, range(config.draft.model.num_layers), 1)
+    elif config.drafts_by_head:
+        drafter = _outline(head_shape(model), range(1), num_shards)
+    outline = _outline(model, stage_layers(model.num_layers, limits.num_stages, stage), num_shards)
+    return sizing.cache_layouts(config, limits, stage, outline, drafter)
 
 
 class _Outline(NamedTuple):

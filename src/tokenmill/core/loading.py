@@ -1,11 +1,13 @@
 """Builds the model from its checkpoint, with whatever adapters the arguments ask for."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill.config.adapter_names import is_for_images
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.quantisation import describe_quantisation
 from tokenmill.core.adapters.base import BaseWeights
 from tokenmill.core.adapters.reader import AdapterReader, dora_gains, staged
 from tokenmill.core.adapters.store import AdapterSupply
@@ -17,11 +19,13 @@ from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.multi_token import MultiTokenHead
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.layers.rotary import Rotary
+from tokenmill.logs import logger
 from tokenmill.models.building import load_model
 from tokenmill.models.loader import Weights
 from tokenmill.models.pooling_head import read_pooling_head
 from tokenmill.models.qwen3_5_head import build_head
 from tokenmill.parallel import Peers
+from tokenmill.plan import Limits
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.weights.adapter import Adapter, read_adapter
 from tokenmill.weights.checkpoint import Checkpoint, open_checkpoint
@@ -37,7 +41,23 @@ class Loaded(NamedTuple):
     multi_token_head: MultiTokenHead | None = None
 
 
-def load(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers, ledger: Ledger) -> Loaded:
+def load(config: EngineConfig, kernels: Kernels, limits: Limits, peers: Peers, ledger: Ledger) -> Loaded:
+    began, shape = time.perf_counter(), config.model
+    rotary = None
+    if shape.rotary is not None:
+        sizes = limits.max_model_len, limits.max_num_batched_tokens
+        rotary = Rotary(shape.rotary, *sizes, kernels.device, takes_images=config.vision is not None)
+    loaded = _read(config, kernels, rotary, peers, ledger)
+    if shape.borrowed is not None:
+        from tokenmill.core.self_check import checked  # imports transformers
+
+        loaded = loaded._replace(model=checked(loaded.model, config, limits.block_size))
+    traits = filter(None, [shape.family, str(kernels.dtype).removeprefix("torch."), describe_quantisation(shape)])
+    logger.info("Loaded %s (%s) in %.1f s.", config.args.model, ", ".join(traits), time.perf_counter() - began)
+    return loaded
+
+
+def _read(config: EngineConfig, kernels: Kernels, rotary: Rotary | None, peers: Peers, ledger: Ledger) -> Loaded:
     args = config.args
     adapter = read_adapter(config.adapter).without_idle(config.model.cache_owners) if config.adapter else None
     bank = AdapterBank(kernels, args.max_loras, args.max_lora_rank, lambda module: True) if args.enable_lora else None

@@ -11,7 +11,7 @@ from tokenmill.config import host
 from tokenmill.config.engine import EngineConfig
 from tokenmill.config.multi_token import head_shape
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.parallel import num_ranks
+from tokenmill.config.parallel import num_ranks, stage_layers
 from tokenmill.core.cache_groups import grouped, key_widths
 from tokenmill.core.footprint import layer_scheme, step_bytes, weight_bytes
 from tokenmill.core.offloading import check_host_has_room, fetched_bytes, offloaded_bytes
@@ -21,7 +21,7 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.logs import amount, logger
 from tokenmill.parallel import Group
 from tokenmill.plan import Limits
-from tokenmill.runner.caches import CacheLayout
+from tokenmill.runner.caches import CacheLayout, Layers
 from tokenmill.runner.inputs import table_bytes
 
 GIB = 2**30
@@ -126,6 +126,18 @@ class MemoryBudget:
         return free, int(free * (1 - SHARE_OF_FREE)) if self._forbidden is None else self._forbidden
 
 
+def cache_layouts(
+    config: EngineConfig, limits: Limits, stage: int, model: Layers, drafter: Layers | None
+) -> list[CacheLayout]:
+    """A rank's, and then that of a draft model or a multi-token head, which has its own part of every page."""
+    first_layer = stage_layers(config.model.num_layers, limits.num_stages, stage).start
+    layouts = [CacheLayout(model, config.model, limits, first_layer)]
+    if drafter is not None:
+        shape = head_shape(config.model) if config.draft is None else config.draft.model
+        layouts.append(CacheLayout(drafter, shape, limits.in_one_group()))
+    return layouts
+
+
 def fit_cache(
     config: EngineConfig,
     wanted: Limits,
@@ -134,10 +146,7 @@ def fit_cache(
     cache_dtype: torch.dtype,
     budget: MemoryBudget,
 ) -> Limits:
-    """Sets the numbers of blocks and state slots, and shortens a default context that they could not hold.
-
-    `layouts` are this rank's, and then a draft model's or a head's, which has its own part of every page.
-    """
+    """Sets the numbers of blocks and state slots, and shortens a default context that they could not hold."""
     args, block_size = config.args, wanted.block_size
     # A stage may have only recurrent layers.
     block_bytes = wanted.num_groups * sum(layout.page_bytes(block_size, cache_dtype) for layout in layouts) or 1

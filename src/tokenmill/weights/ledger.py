@@ -34,6 +34,11 @@ class Recipe:
     reads: list[Read]
     mixes: bool  # some of its numbers come from more than one tensor
 
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """Each is a matrix, a tensor or None."""
+        return self.made if isinstance(self.made, tuple) else (self.made,)
+
     def remake(self, source: Checkpoint) -> object:
         try:
             self.checkpoint.source = source

@@ -21,10 +21,18 @@ class MappedPages:
     def release(self) -> None:
         """The pages stay in the system's file cache, and come back when they are next read."""
         for each in self._ranges:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(each.start), ctypes.c_size_t(len(each)), mmap.MADV_DONTNEED)
+            discard_pages(each)
 
     def close(self) -> None:
         self._ranges, self._tensors = [], []
+
+
+def discard_pages(addresses: range) -> None:
+    """Those that lie wholly within. A file's come back as the file has them, and any others as zeros."""
+    start = addresses.start + -addresses.start % mmap.PAGESIZE
+    size = (addresses.stop - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _mappings_of(paths: Iterable[Path]) -> list[range]:

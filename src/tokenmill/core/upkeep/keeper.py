@@ -145,8 +145,7 @@ class Keeper:
 
 
 def _matrices_of(recipe: Recipe) -> list[Tensor]:
-    parts = recipe.made if isinstance(recipe.made, tuple) else (recipe.made,)
-    return [each for part in parts for each in tensors_of(part) if isinstance(part, Matrix) or each.ndim > 1]
+    return [each for part in recipe.parts for each in tensors_of(part) if isinstance(part, Matrix) or each.ndim > 1]
 
 
 def _tensor_of(order: upkeep.PutBytes) -> Tensor:

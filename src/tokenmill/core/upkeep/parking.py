@@ -1,11 +1,11 @@
 """Gives the memory of tensors back to the system for a while. The tensors and all their views stay the same objects."""
 
-import ctypes
-import mmap
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
+
+from tokenmill.weights.pages import discard_pages
 
 
 class Parking:
@@ -27,8 +27,8 @@ class Parking:
             elif storage.resizable() and storage.device.type == self._device.type:
                 self._emptied[storage] = storage.nbytes(), _bytes_of(storage).to("cpu", copy=True) if keep else None
                 storage.resize_(0)
-            elif self._is_host:
-                _discard_pages(storage)
+            elif self._is_host:  # one of the C kernels' own mappings
+                discard_pages(range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
 
     def restore(self) -> None:
         """If memory runs out, all is as it was."""
@@ -51,11 +51,3 @@ class Parking:
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def _discard_pages(storage: UntypedStorage) -> None:
-    """For the C kernels' own mappings, whose pages come back when they are next written."""
-    start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
-    size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -128,8 +128,7 @@ class Replacer:
 
 
 def _can_keep_parts(recipe: Recipe) -> bool:
-    parts = recipe.made if isinstance(recipe.made, tuple) else (recipe.made,)
-    return not recipe.mixes and not any(isinstance(each, Matrix) and each.encoding for each in parts)
+    return not recipe.mixes and not any(isinstance(each, Matrix) and each.encoding for each in recipe.parts)
 
 
 def _pairs(recipe: Recipe, source: Checkpoint) -> Iterable[tuple[Tensor, Tensor]]:

@@ -17,9 +17,8 @@ MAX_STEPPED = 16  # tokens of a sequence, where there is a choice
 # most this many programs, which take the sequences in turn.
 STEPPING_PROGRAMS, SCANNING_PROGRAMS = 128, 16
 CONVOLVING_PROGRAMS = 8  # for each of those that scan
-STEPPING_REGISTERS = (
-    128  # of a thread: two programs then share a multiprocessor, and one loads while the other computes
-)
+# Of a thread. Two programs then share a multiprocessor, and one loads while the other computes.
+STEPPING_REGISTERS = 128
 
 
 def recur(card: Card, qkvz: Tensor, steps: Tensor, spec: DeltaSpec, states: States, batch: Batch) -> Tensor:
