@@ -60,6 +60,9 @@ class ScriptedEngine:
     def has_work(self) -> bool:
         return bool(self.running)
 
+    def check_ready(self) -> None:
+        pass
+
     def add(self, job: Job) -> None:
         self.added.append(job)
         self.running[job.id] = job, 0

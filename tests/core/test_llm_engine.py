@@ -1,11 +1,13 @@
 """LLMEngine on real engines, against transformers and PEFT."""
 
+import pytest
 import torch
 
 from tests.adapters import write_adapter
 from tests.api.test_llm_engine import finish
 from tests.core.oracle import errors_against, load_oracle, random_prompts
 from tokenmill import PoolingParams, SamplingParams
+from tokenmill.errors import ValidationError
 from tokenmill.lora.request import LoRARequest
 
 SCORED = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, logprobs=2)
@@ -33,6 +35,8 @@ def test_requests_that_join_between_steps_and_calls_are_right(make_llm, tiny_lla
 def test_a_pooling_request_has_one_output(make_llm, tiny_llama):
     llm, prompts = make_llm(tiny_llama, runner="pooling"), random_prompts([20, 5])
     llm.llm_engine.add_request("a", prompts[0], PoolingParams())
+    with pytest.raises(ValidationError, match="vocabulary"):  # which must leave it alone
+        llm.embed([10**6], use_tqdm=False)
     (other,) = llm.embed(prompts[1], use_tqdm=False)
     (output,) = finish(llm.llm_engine)
     assert (output.request_id, other.prompt_token_ids) == ("a", prompts[1]["prompt_token_ids"])

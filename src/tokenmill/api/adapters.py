@@ -30,6 +30,7 @@ class AdapterCatalogue:
     """Spares the engine from reading files again that have not changed since it accepted them."""
 
     def __init__(self, args: EngineArgs) -> None:
+        self.listed: dict[int, LoRARequest] = {}  # by id, for `list_loras`
         self._args = args
         self._accepted: dict[str, tuple[Sighting, bytes]] = {}  # by lora_path
         self._for_towers: set[bytes] = set()  # digests
@@ -78,3 +79,9 @@ class AdapterCatalogue:
 
     def forget(self, request: LoRARequest) -> None:
         self._accepted.pop(request.lora_path, None)
+
+    def unlist(self, lora_id: int) -> bool:
+        """Returns whether the id was listed."""
+        if (removed := self.listed.pop(lora_id, None)) is not None:
+            self.forget(removed)
+        return removed is not None

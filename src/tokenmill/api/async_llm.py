@@ -1,12 +1,10 @@
 """AsyncLLM: streaming generation for people who write their own server, with vLLM's interface."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tokenmill import checks
@@ -49,7 +47,6 @@ class AsyncLLM:
         self.model_config = ModelView.of(self._engine.config, self._engine.max_model_len, self._engine.dtype)
         self._streams: dict[str, Stream | None] = {}  # by request id; None while the prompt is being read
         self._aborted_early: set[str] = set()
-        self._loras: dict[int, LoRARequest] = {}  # by id
         self._public_tokenizer: Any = None
 
     @classmethod
@@ -123,13 +120,11 @@ class AsyncLLM:
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Returns whether the id was listed. Running requests keep their weights."""
-        if (removed := self._loras.pop(lora_id, None)) is not None:
-            self._engine.catalogue.forget(removed)
-        return removed is not None
+        return self._engine.catalogue.unlist(lora_id)
 
     async def list_loras(self) -> set[int]:
         """The ids that were added or used, and not removed since."""
-        return set(self._loras)
+        return set(self._engine.catalogue.listed)
 
     def get_tokenizer(self) -> Any:
         """As `LLM.get_tokenizer`."""
@@ -150,10 +145,7 @@ class AsyncLLM:
 
     async def load_weights(self, source: orders.WeightSource) -> None:
         """As `LLM.load_weights`. Running requests finish on the old weights first, and new ones wait."""
-        engine = self._engine
-        is_name = isinstance(source, str | os.PathLike)  # tensors are touched only in the caller's thread
-        load = partial(orders.to_load, source, engine.config)
-        await engine.upkeep.obey(await asyncio.to_thread(load) if is_name else load())
+        await self._engine.upkeep.load_weights(source)
 
     async def collective_rpc(
         self,
@@ -168,12 +160,10 @@ class AsyncLLM:
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """As `LLM.sleep`."""
-        await self._engine.upkeep.obey(orders.to_sleep(level, mode), abort=mode == "abort")
+        await self._engine.upkeep.sleep(level, mode)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        waking = orders.to_wake(tags)
-        if await self.is_sleeping():
-            await self._engine.upkeep.obey(waking)
+        await self._engine.upkeep.wake_up(tags)
 
     async def is_sleeping(self) -> bool:
         return await self._engine.upkeep.is_sleeping()
@@ -226,7 +216,7 @@ class AsyncLLM:
 
     async def _load(self, lora_request: LoRARequest) -> LoadedAdapter:
         adapter = await self._engine.load_adapter(lora_request)
-        self._loras[lora_request.lora_int_id] = lora_request
+        self._engine.catalogue.listed[lora_request.lora_int_id] = lora_request
         return adapter
 
 

@@ -89,6 +89,7 @@ async def _obey(engine: RemoteEngine, order: upkeep.Order, abort: bool, _: Post)
 
 
 async def _run(engine: RemoteEngine, requests: Sequence[Request], post: Post) -> None:
+    await engine.upkeep.wait()  # for an order whose call was interrupted
     stream, failures = engine.open(requests, incremental=False), Failures()
     with Backlog(engine, stream):
         async for replies in stream:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill import checks
+from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.blocking import BlockingEngine
 from tokenmill.api.intake import Request, required
 from tokenmill.api.local import LocalEngine
@@ -40,7 +41,6 @@ class LLMEngine(TrainingMethods):
         self._local = local
         self._lock = threading.RLock()  # an interrupt just before its release must not lock this thread out
         self._public_tokenizer: Any = None
-        self._loras: dict[int, LoRARequest] = {}  # by id
         self.model_config = ModelView.of(local.config, local.max_model_len, local.dtype)
 
     @classmethod
@@ -96,20 +96,17 @@ class LLMEngine(TrainingMethods):
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter before its first request. Returns True, or raises the reason for a refusal."""
         with self._lock:
-            self._local.load_adapters([self._local.catalogue.checked(lora_request)])
-            self._loras[lora_request.lora_int_id] = lora_request
+            self._load(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
         """Returns whether the id was listed. Running requests keep their weights."""
         with self._lock:
-            if (removed := self._loras.pop(lora_id, None)) is not None:
-                self._local.catalogue.forget(removed)
-        return removed is not None
+            return self._local.catalogue.unlist(lora_id)
 
     def list_loras(self) -> set[int]:
         """The ids that `add_lora` or `add_request` was given, and that were not removed since."""
-        return set(self._loras)
+        return set(self._local.catalogue.listed)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer where that package is installed, and otherwise one with its common methods."""
@@ -173,7 +170,10 @@ class LLMEngine(TrainingMethods):
         (request,) = self._local.intake.admit(
             [prompt], [params], [priority], PLAIN_TEXT.changed_by(tokenization_kwargs)
         )
-        (adapter,) = self._local.load_adapters([lora_request])
-        if lora_request is not None:
-            self._loras[lora_request.lora_int_id] = lora_request
-        return request.using(adapter)
+        return request if lora_request is None else request.using(self._load(lora_request))
+
+    def _load(self, lora_request: LoRARequest) -> LoadedAdapter | None:
+        catalogue = self._local.catalogue
+        (adapter,) = self._local.load_adapters([catalogue.checked(lora_request)])
+        catalogue.listed[lora_request.lora_int_id] = lora_request
+        return adapter

@@ -17,6 +17,7 @@ from tokenmill.api.reply import Reply
 from tokenmill.api.stepping import StepOutput, is_incremental, take_outputs
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
+from tokenmill.errors import ValidationError
 from tokenmill.lora_request import LoRARequest
 from tokenmill.plan import DraftCounts, Job, Limits, Update
 from tokenmill.text.chat import engine_templates
@@ -62,15 +63,15 @@ class LocalEngine:
 
     def run(self, requests: Sequence[Request], report: Callable[[Reply], None], *, streaming: bool = False) -> None:
         """Runs the requests to their end. `report` hears of each as it finishes, or if `streaming` as it grows."""
-        self._guarded(partial(self._run, requests, report, streaming))
+        self._guarded_if_ready(partial(self._run, requests, report, streaming))
 
     def pool(self, batches: Iterator[list[Job]], report: Callable[[list[tuple[Job, Update]]], None]) -> None:
         """Runs pooling jobs, taking batches as they are needed. `report` hears of those that each step finishes."""
         with _collector_paused() if self._engine.device == "cuda" else nullcontext():
-            self._guarded(partial(self._pool, batches, report))
+            self._guarded_if_ready(partial(self._pool, batches, report))
 
     def add(self, request: Request) -> None:
-        self._guarded(partial(self._add, request))
+        self._guarded_if_ready(partial(self._add, request))
 
     def abort(self, request_ids: Sequence[str]) -> None:
         self._guarded(partial(self._abort, request_ids))
@@ -98,7 +99,9 @@ class LocalEngine:
         """Added requests are aborted, or else finish first. `step` has their last outputs."""
         self._guarded(partial(self._end_jobs, abort))
         for order in orders:
-            self._engine.obey(order).check()
+            # Cut short, these would leave the engine asleep and its outcome awake. The others may take minutes.
+            with interrupt_deferred() if isinstance(order, upkeep.Sleep | upkeep.Wake) else nullcontext():
+                self._engine.obey(order).check()
 
     def draft_counts(self) -> list[DraftCounts | None]:
         """For each replica."""
@@ -193,7 +196,7 @@ class LocalEngine:
             return steps >= _STEPS_IN_HAND
 
         while True:
-            while not is_well_fed() and (batch := next(batches, None)) is not None:
+            while not is_well_fed() and (batch := self._next_batch(batches, jobs)) is not None:
                 for job in batch:
                     jobs[job.id] = job
                     num_tokens += len(job.prompt_token_ids)
@@ -205,6 +208,23 @@ class LocalEngine:
             finished = [(jobs.pop(update.job_id), update) for update in updates if update.job_id in jobs]
             num_tokens -= sum([len(job.prompt_token_ids) for job, _ in finished])
             report(finished)
+
+    def _next_batch(self, batches: Iterator[list[Job]], unfinished_ids: Iterable[int]) -> list[Job] | None:
+        """Prompts are checked as they are needed. A refusal ends the call's own jobs, and leaves the added ones."""
+        try:
+            return next(batches, None)
+        except ValidationError:
+            for job_id in unfinished_ids:
+                self._engine.abort(job_id)
+            self._drain()
+            self._may_be_broken = False
+            raise
+
+    def _guarded_if_ready(self, work: Callable[[], None]) -> None:
+        """An engine that is asleep refuses the work, and keeps the last outputs of added requests."""
+        self._recover()
+        self._engine.check_ready()
+        self._guarded(work)
 
     def _guarded(self, work: Callable[[], _Result]) -> _Result:
         """If the work is cut short, every job is dropped."""

@@ -22,6 +22,7 @@ class RemoteStepper(Observer):
         self._reported = asyncio.Event()
 
     async def add(self, request: Request) -> None:
+        await self._engine.upkeep.wait()  # for an order whose call was interrupted
         self.streams[request.id] = self._engine.submit([request], incremental=is_incremental(request))
 
     async def abort(self, request_ids: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """The OpenAPI description, from the table of routes and the schemas that check their bodies."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -45,7 +45,7 @@ def _operation(route: Route, reference_of: dict[Any, Any]) -> dict[str, Any]:
     operation: dict[str, Any] = {"summary": route.summary, "responses": {"200": success}}
     if route.reply:
         success["content"] = {_JSON: {"schema": reference_of[route.reply]}}
-    if route.reply or route.body:
+    if route.reply or route.body or route.query:
         failure = {_JSON: {"schema": reference_of[route.error]}}
         operation["responses"]["default"] = {"description": "The cause and the remedy.", "content": failure}
     if route.chunk:
@@ -56,8 +56,13 @@ def _operation(route: Route, reference_of: dict[Any, Any]) -> dict[str, Any]:
         success["content"]["text/event-stream"] = {"schema": {"description": event} | reference_of[route.chunk]}
     if route.body:
         operation["requestBody"] = {"required": True, "content": {_JSON: {"schema": reference_of[route.body]}}}
-    if names := re.findall(r"{(\w+)", route.path):
-        operation["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
-        ]
+    if parameters := list(_parameters(route)):
+        operation["parameters"] = parameters
     return operation
+
+
+def _parameters(route: Route) -> Iterator[dict[str, Any]]:
+    for name in re.findall(r"{(\w+)", route.path):
+        yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+    for name, kind in (route.query or {}).items():
+        yield {"name": name, "in": "query", "schema": msgspec.json.schema(kind)}

@@ -12,9 +12,8 @@ from tokenmill.api.pooling.requests import result_of
 from tokenmill.api.stream import Stream
 from tokenmill.plan import Job, Update
 from tokenmill.server.bodies import compute, encode
-from tokenmill.server.errors import ApiError
 from tokenmill.server.service import Service
-from tokenmill.server.submission import finish, submitted
+from tokenmill.server.submission import abort_error, finish, submitted
 
 Results: TypeAlias = Sequence[tuple[Job, Update]]
 
@@ -24,12 +23,12 @@ class PoolingCall:
     requests: Sequence[Request]
     write: Callable[[Results], object]  # the reply, from the requests' results in their order
 
-    async def reply(self, stream: Stream) -> bytes:
+    async def reply(self, service: Service, stream: Stream) -> bytes:
         """`stream` is that of its requests."""
         await finish(stream)
         results = [result_of(reply) for reply in stream.replies]
         if any(update.finish_reason == "abort" for _, update in results):
-            raise ApiError(499, "The client left before the reply was ready.", kind="Client Closed Request")
+            raise abort_error(service)
         size = sum(len(update.pooled or b"") for _, update in results)
         return await compute(size, lambda: encode(self.write(results)))
 
@@ -46,4 +45,5 @@ class PoolingResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with submitted(self._service, self._call.requests, receive, incremental=False) as stream:
-            await Response(await self._call.reply(stream), media_type=self.media_type)(scope, receive, send)
+            body = await self._call.reply(self._service, stream)
+            await Response(body, media_type=self.media_type)(scope, receive, send)

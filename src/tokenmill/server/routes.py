@@ -41,6 +41,7 @@ class Route:
     ends_with_done: bool = False  # the stream does; otherwise its events have names
     is_open: bool = False  # answers with no key, and leaves no line in the access log
     error: type[ErrorBody] = ErrorResponse
+    query: Mapping[str, Any] | None = None  # the type of each optional parameter
 
 
 class Version(Struct):
@@ -189,8 +190,8 @@ def all_routes() -> list[Route]:
     if switch("SERVER_DEV_MODE"):
         routes += [
             Route("POST", "/reset_prefix_cache", "Empty the prefix cache", _reset_prefix_cache, reply=Success),
-            Route("POST", "/sleep", "Give memory back, by ?level= and ?mode=", training.sleep),
-            Route("POST", "/wake_up", "Take it again, by ?tags=", training.wake_up),
+            Route("POST", "/sleep", "Give memory back", training.sleep, query=training.SLEEP_QUERY),
+            Route("POST", "/wake_up", "Take it again", training.wake_up, query=training.WAKE_QUERY),
             Route("GET", "/is_sleeping", "Whether any of it is asleep", training.is_sleeping, reply=training.Sleeping),
             Route(
                 *("POST", "/collective_rpc", "Replace the weights, by the method reload_weights"),

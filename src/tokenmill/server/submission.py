@@ -9,6 +9,7 @@ from starlette.types import Receive
 from tokenmill.api.intake import Request
 from tokenmill.api.reply import Reply
 from tokenmill.api.stream import Stream
+from tokenmill.errors import EngineNotReadyError
 from tokenmill.server.errors import ApiError
 from tokenmill.server.service import Service
 
@@ -48,3 +49,12 @@ def check_sound(reply: Reply) -> None:
             or "The logits held NaN, or every token was banned. "
             "Loosen bad_words, allowed_token_ids or the constraint, or serve with --dtype bfloat16 or float32.",
         )
+
+
+def abort_error(service: Service) -> ApiError:
+    """For an API that has no word for an aborted reply. Only /sleep aborts one whose client is still there."""
+    try:
+        service.engine.upkeep.check_ready()
+    except EngineNotReadyError:
+        return ApiError(503, "The engine fell asleep before the reply was ready. Send it again after /wake_up.")
+    return ApiError(499, "The client left before the reply was ready.", kind="Client Closed Request")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -80,6 +81,23 @@ def test_replicas(make_llm, tmp_path, device):
     assert llm.is_sleeping()
     with pytest.raises(EngineNotReadyError, match="asleep"):
         answers(llm)
+
+
+def test_replicas_take_requests_after_an_interrupted_order(make_llm, tiny_llama, device):
+    options = {"data_parallel_size": 2, "device_ids": [0, 0] if device == "cuda" else None}
+    llm = make_llm(tiny_llama, num_gpu_blocks_override=64, **options)
+    original, replica = answers(llm), llm._local._engine.replicas[0]
+
+    def interrupt():
+        eventually(lambda: replica.owes_outcome)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    os.kill(replica.child.pid, signal.SIGSTOP)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        llm.load_weights(tiny_llama)
+    threading.Timer(0.5, os.kill, [replica.child.pid, signal.SIGCONT]).start()
+    assert answers(llm) == original
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "olmo2", "gpt_oss", "deepseek_v3", "gpt_neox"])
@@ -304,3 +322,34 @@ def test_the_server(tmp_path, flags):
         assert server.ask("/is_sleeping").json() == {"is_sleeping": False}
         assert post("/v1/completions", question).status == 503
         assert reload(None).status == 200 and scores() == original
+
+
+@pytest.mark.parametrize(
+    ("runner", "path", "body"),
+    [
+        ("pooling", "/v1/embeddings", {"input": "a"}),
+        ("generate", "/v1/messages", {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "a"}]}),
+    ],
+    ids=["embeddings", "messages"],
+)
+def test_a_reply_that_cannot_say_abort_is_an_error(tmp_path, runner, path, body):
+    vocabularies.llama3(tmp_path)
+    flags = (saved(tiny_model("llama"), tmp_path), "--device", "cpu", "--runner", runner, "--served-model-name", "m")
+    with (
+        ThreadPoolExecutor() as pool,
+        Server(
+            *(*flags, "--chat-template", "{{ messages[0].content }}"),
+            launcher=("-m", "tokenmill", "serve"),
+            environment={"VLLM_SERVER_DEV_MODE": "1"},
+        ) as server,
+    ):
+        described = server.ask("/openapi.json").json()["paths"]
+        os.kill(server.engine_pid, signal.SIGSTOP)
+        running = pool.submit(server.ask, path, body)
+        eventually(lambda: server.ask("/load").json()["server_load"])
+        sleeping = pool.submit(server.ask, "/sleep", b"")
+        answer = running.result()
+        os.kill(server.engine_pid, signal.SIGCONT)
+        assert (answer.status, sleeping.result().status) == (503, 200), answer.body
+        assert "asleep" in answer.json()["error"]["message"]
+        assert [each["name"] for each in described["/sleep"]["post"]["parameters"]] == ["level", "mode"]

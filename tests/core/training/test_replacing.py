@@ -135,3 +135,12 @@ def test_added_requests_finish_on_the_old_weights(make_llm, tiny_llama, trained)
     llm.llm_engine.load_weights(trained.state_dict())
     (output,) = llm.llm_engine.step()
     assert output.finished and output.outputs[0].token_ids == expected.outputs[0].token_ids
+
+
+def test_a_source_with_no_tensors_does_not_pass_in_silence(make_llm, tiny_llama, trained, log_lines):
+    llm, pairs = make_llm(tiny_llama), trained.named_parameters()
+    for source in (pairs, pairs, {}):
+        llm.load_weights(source)
+    assert sum("no tensors" in line for line in log_lines) == 2
+    with pytest.raises(ValidationError, match="weights_path must be"):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": []})

@@ -1,4 +1,5 @@
 import mmap
+import signal
 import sys
 from pathlib import Path
 
@@ -85,6 +86,33 @@ def test_added_requests_end_first(make_llm, tiny_llama, mode, reason):
     with pytest.raises(EngineNotReadyError):
         engine.add_request("two", PROMPTS[0], SamplingParams())
     assert not engine.has_unfinished_requests()
+
+
+def test_requests_that_are_refused_lose_no_finished_output(make_llm, tiny_llama):
+    llm = make_llm(tiny_llama)
+    llm.llm_engine.add_request("one", PROMPTS[0], SamplingParams(max_tokens=2))
+    llm.sleep(mode="wait")
+    for call in (lambda: llm.llm_engine.add_request("two", PROMPTS[0], SamplingParams()), lambda: answers(llm)):
+        with pytest.raises(EngineNotReadyError):
+            call()
+    assert [(each.request_id, each.finished) for each in llm.llm_engine.step()] == [("one", True)]
+
+
+def test_a_sleep_that_is_interrupted_can_be_woken_from(make_llm, tiny_llama, monkeypatch):
+    llm = make_llm(tiny_llama)
+    original = answers(llm)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+
+        def interrupting(*arguments, **keywords):
+            patch.undo()
+            signal.raise_signal(signal.SIGINT)
+            Parking.release(*arguments, **keywords)
+
+        patch.setattr(Parking, "release", interrupting)
+        llm.sleep()
+    assert llm.is_sleeping()
+    llm.wake_up()
+    assert answers(llm) == original
 
 
 def test_a_wake_that_runs_out_of_memory_can_be_repeated(make_llm, tiny_llama, monkeypatch):

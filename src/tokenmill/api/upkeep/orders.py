@@ -15,6 +15,7 @@ from tokenmill.logs import logger
 WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _SUMMED_COLUMNS = 8
 _RELOAD_ARGUMENTS = ("weights_iterator", "weights_path", "is_checkpoint_format")
+_NOTHING_GIVEN = "load_weights was given no tensors, so no weight has changed. An iterator can be used only once."
 
 
 def to_sleep(level: object, mode: object) -> list[upkeep.Order]:
@@ -41,6 +42,8 @@ def to_load(source: object, config: EngineConfig) -> Iterable[upkeep.Order]:
     if not isinstance(source, Mapping | Sequence):
         return _one_by_one(source)
     puts = [_put(pair) for pair in (source.items() if isinstance(source, Mapping) else source)]
+    if not puts:
+        logger.warning(_NOTHING_GIVEN)
     return [upkeep.CheckTensors(list(map(_header, puts)), begins=True), *puts, upkeep.Commit()]
 
 
@@ -61,15 +64,20 @@ def reloaded_source(
             "is_checkpoint_format=False is not supported; pass the tensors as transformers has them.",
             parameter="is_checkpoint_format",
         )
-    choices = given.get("weights_iterator"), given.get("weights_path"), config.args.model
+    if not isinstance(path := given.get("weights_path"), str | os.PathLike | None):
+        raise checks.refusal("weights_path", "a folder or a model's name", path)
+    choices = given.get("weights_iterator"), path, config.args.model
     return cast(WeightSource, next(each for each in choices if each is not None))
 
 
 def _one_by_one(pairs: Iterable[object]) -> Iterator[upkeep.Order]:
     yield upkeep.CheckTensors([], begins=True)
+    put = None
     for put in map(_put, pairs):
         yield upkeep.CheckTensors([_header(put)], begins=False)
         yield put
+    if put is None:
+        logger.warning(_NOTHING_GIVEN)
     yield upkeep.Commit()
 
 

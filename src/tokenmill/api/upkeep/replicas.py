@@ -1,10 +1,13 @@
 """Gives orders to every replica, at a moment when none of them has a job."""
 
 import asyncio
+import os
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenmill import upkeep
+from tokenmill.api.upkeep.orders import to_load, to_sleep, to_wake
 from tokenmill.errors import EngineNotReadyError
 
 if TYPE_CHECKING:
@@ -39,6 +42,19 @@ class ReplicaUpkeep:
     async def is_sleeping(self) -> bool:
         await self.wait()
         return self.outcome.sleep_level > 0
+
+    async def sleep(self, level: object, mode: object) -> None:
+        await self.obey(to_sleep(level, mode), abort=mode == "abort")
+
+    async def wake_up(self, tags: object) -> None:
+        waking = to_wake(tags)
+        if await self.is_sleeping():
+            await self.obey(waking)
+
+    async def load_weights(self, source: object) -> None:
+        is_name = isinstance(source, str | os.PathLike)  # tensors are touched only in the caller's thread
+        make_orders = partial(to_load, source, self._engine.config)
+        await self.obey(await asyncio.to_thread(make_orders) if is_name else make_orders())
 
     async def obey(self, orders: Iterable[upkeep.Order], *, abort: bool = False) -> None:
         """The engine takes no new requests meanwhile. Those that it has are aborted, or else finish first."""

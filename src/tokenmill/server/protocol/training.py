@@ -1,20 +1,22 @@
 """/sleep, /wake_up, /is_sleeping and /collective_rpc"""
 
-import asyncio
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, Literal
 
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill import upkeep
 from tokenmill.api.upkeep import orders
 from tokenmill.config.parallel import num_ranks
 from tokenmill.errors import CapacityError, ModelError
 from tokenmill.server.bodies import handle_body, json_response
 from tokenmill.server.errors import ApiError
 from tokenmill.server.service import Service
+from tokenmill.upkeep import Tag
+
+SLEEP_QUERY = {"level": Literal[1, 2], "mode": Literal["abort", "wait"]}
+WAKE_QUERY = {"tags": list[Tag]}
 
 
 class RpcRequest(Struct):
@@ -34,14 +36,12 @@ class Sleeping(Struct):
 
 async def sleep(service: Service, request: Request) -> Response:
     level, mode = request.query_params.get("level", "1"), request.query_params.get("mode", "abort")
-    await _obey(service, orders.to_sleep({"1": 1, "2": 2}.get(level, level), mode), abort=mode == "abort")
+    await _needing_memory(service.engine.upkeep.sleep({"1": 1, "2": 2}.get(level, level), mode))
     return Response()
 
 
 async def wake_up(service: Service, request: Request) -> Response:
-    waking = orders.to_wake(request.query_params.getlist("tags"))
-    if await service.engine.upkeep.is_sleeping():
-        await _obey(service, waking)
+    await _needing_memory(service.engine.upkeep.wake_up(request.query_params.getlist("tags")))
     return Response()
 
 
@@ -53,14 +53,14 @@ async def collective_rpc(service: Service, request: Request) -> Response:
     body, config = await handle_body(request, RpcRequest, lambda body: body), service.engine.config
     source = orders.reloaded_source(body.method, body.timeout, body.args or (), body.kwargs, config)
     try:
-        await _obey(service, await asyncio.to_thread(orders.to_load, source, config))
+        await _needing_memory(service.engine.upkeep.load_weights(source))
     except ModelError as error:
         raise ApiError(400, str(error), parameter="weights_path") from None
     return json_response(RpcResults([None] * num_ranks(config.args)))
 
 
-async def _obey(service: Service, all_orders: Iterable[upkeep.Order], *, abort: bool = False) -> None:
+async def _needing_memory(work: Awaitable[None]) -> None:
     try:
-        await service.engine.upkeep.obey(all_orders, abort=abort)
+        await work
     except CapacityError as error:
         raise ApiError(503, str(error)) from None

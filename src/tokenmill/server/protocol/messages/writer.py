@@ -12,6 +12,7 @@ from tokenmill.server.generation import Writer, named_frame
 from tokenmill.server.protocol.messages import reply
 from tokenmill.server.protocol.messages.signature import sign
 from tokenmill.server.service import Service
+from tokenmill.server.submission import abort_error
 from tokenmill.server.turn import AdmittedTurn
 from tokenmill.text.parsing.events import Arguments, CallBegun, Text, Thinking
 
@@ -21,6 +22,7 @@ class MessageWriter(Writer):
 
     def __init__(self, service: Service, turn: AdmittedTurn, *, omits_thinking: bool) -> None:
         adapter = turn.request.lora_request
+        self._service = service
         self._turn = turn
         self._model = adapter.lora_name if adapter else service.model_names[0]
         self._shows_cache = service.args.enable_prompt_tokens_details
@@ -34,12 +36,11 @@ class MessageWriter(Writer):
         (output,) = outputs
         parts, finish = fold(self._turn.events(output, output.outputs[0]))
         blocks, usage = list(map(self._block, parts)), self._usage(output, finish)
-        return reply.MessageReply(self._turn.request.id, self._model, blocks, usage, *_stop(finish))
+        return reply.MessageReply(self._turn.request.id, self._model, blocks, usage, *self._stop(finish))
 
     def events(self, prompt_index: int, delta: RequestOutput) -> Iterator[reply.StreamEvent]:
-        if (
-            not self._has_begun
-        ):  # not in first_events: clients take the cached count from here, and it is known only now
+        # Not in first_events: clients take the cached count from here, and it is known only now.
+        if not self._has_begun:
             self._has_begun = True
             yield reply.MessageStart(reply.MessageReply(self._turn.request.id, self._model, [], self._usage(delta)))
         for choice in delta.outputs:
@@ -77,7 +78,7 @@ class MessageWriter(Writer):
         else:
             yield from self._close()
             if isinstance(event, Finish):
-                yield reply.MessageDelta(reply.StopDelta(*_stop(event)), self._usage(output, event))
+                yield reply.MessageDelta(reply.StopDelta(*self._stop(event)), self._usage(output, event))
                 yield reply.MessageStop()
 
     def _enter(self, empty: reply.Block) -> Iterator[reply.StreamEvent]:
@@ -99,10 +100,11 @@ class MessageWriter(Writer):
         written, thought = (finish.num_output_tokens, finish.num_thinking_tokens) if finish else (0, 0)
         return reply.MessageUsage(len(output.prompt_token_ids) - cached, cached, written, reply.ThinkingUsage(thought))
 
-
-def _stop(finish: Finish) -> tuple[reply.StopReason, str | None]:
-    if finish.reason == "tool_calls":
-        return "tool_use", None
-    if finish.reason != "stop":
-        return "max_tokens", None
-    return ("stop_sequence", finish.stop_reason) if isinstance(finish.stop_reason, str) else ("end_turn", None)
+    def _stop(self, finish: Finish) -> tuple[reply.StopReason, str | None]:
+        if finish.reason == "abort":
+            raise abort_error(self._service)
+        if finish.reason == "tool_calls":
+            return "tool_use", None
+        if finish.reason != "stop":
+            return "max_tokens", None
+        return ("stop_sequence", finish.stop_reason) if isinstance(finish.stop_reason, str) else ("end_turn", None)
