@@ -141,7 +141,7 @@ class _Writer(Writer):
             choice.prompt_logprobs = common.finite_prompt_logprobs(prompt.logprobs)
         if choice.logprobs is not None:
             scorer = self._scorers[choice.index] = Scorer(self._tokenizer, prompt.request, len(echoed), self._as_ids)
-            if body.echo and prompt.logprobs:  # a request whose client left early has none
+            if body.echo and prompt.logprobs:  # a request that was aborted early has none
                 scorer.add_prompt(choice.logprobs, prompt.logprobs, echoed)
 
     def _prompt_text(self, request: Request) -> str:
