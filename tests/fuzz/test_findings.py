@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.fuzz.oracles import write_files
 from tests.weights.quantised_checkpoints import FIXTURES, LAYER, edited, matrices_of
 from tokenmill.cli.main import main
+from tokenmill.config.adapter import AdapterFiles
 from tokenmill.config.adapter_settings import read_settings
 from tokenmill.config.engine import resolve
 from tokenmill.config.options import EngineArgs
@@ -17,6 +18,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.layers.linear import Linear
 from tokenmill.models.borrowed.packed import product
+from tokenmill.weights.adapter import read_adapter
 
 DEEP = '{"a":' + "[" * 100_000
 POOLING = [{"type": f"sentence_transformers.models.{kind}", "path": ""} for kind in ("Transformer", "Pooling")]
@@ -67,6 +69,18 @@ def test_in_an_adapters_patterns(pattern, tmp_path):
     write_files(tmp_path, {"settings": {"peft_type": "LORA", "rank_pattern": {pattern: 4}}})
     with refused("rank_pattern must be"):
         read_settings(tmp_path / "settings", "adapter")
+
+
+def test_an_adapter_that_lacks_what_it_trained(tmp_path, log_lines):
+    def read(**settings):
+        write_files(tmp_path, {"settings": {"peft_type": "LORA", "r": 1} | settings})
+        read_adapter(AdapterFiles("adapter", tmp_path / "settings", (tmp_path / "a.safetensors",)))
+
+    save_file({f"model.q_proj.lora_{side}.weight": torch.ones(1, 1) for side in "AB"}, tmp_path / "a.safetensors")
+    with refused("lacks those rows"):
+        read(trainable_token_indices=[4])
+    read(modules_to_save=["lm_head"])
+    assert "no tensors for 'lm_head'" in log_lines[-1]
 
 
 @pytest.mark.parametrize(

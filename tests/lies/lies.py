@@ -14,8 +14,10 @@ from safetensors.torch import load, save
 FREE_KEYS = re.compile(
     r"(max_position_embeddings|sliding_window|_token_id|num_experts_per_tok|top_k_experts|query_pre_attn_scalar"
     r"|lora_alpha|trainable_token_indices\.\d+|mrope_section\.\d+|n_head|num_attention_heads|num_heads"
-    r"|weight_block_size\.\d)$"
+    r"|weight_block_size\.\d|block_structure\.\d)$"
 )
+# These leave a whole model too: a matrix with one scale, or an adapter that keeps one more of the base's modules.
+STILL_WHOLE = re.compile(r"weight_scale as one number$|^adapter_model.*(lm_head|norm)\.weight missing$")
 
 
 class Lie(NamedTuple):
@@ -46,7 +48,8 @@ def _about_tensors(file, tensors):
     for name in {re.sub(r"\d+\.", "", name): name for name in sorted(tensors)}.values():  # one of each layer's twins
         for how, tensor in _other_tensors(name, tensors[name]).items():
             tensor = None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
-            yield Lie(f"{file}: {name} {how}", partial(with_tensor, name, tensor))
+            lie = f"{file}: {name} {how}"
+            yield Lie(lie, partial(with_tensor, name, tensor), bool(STILL_WHOLE.search(lie)))
 
 
 def _other_tensors(name, tensor):

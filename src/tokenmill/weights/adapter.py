@@ -146,9 +146,18 @@ def read_adapter(files: AdapterFiles) -> Adapter:
             replacements[name.plain] = tensor
             if name.role == "copy" or settings.trains_a_copy_of(name.module):
                 copied_modules.add(name.module)
+    _check_trained_parts(source, settings, copied_modules, has_token_rows=bool(token_rows))
     changes = {module: _change(source, module, parts, settings) for module, parts in factors.items()}
     digest = _digest(settings, tensors)
     return Adapter(source, digest, changes, replacements, frozenset(copied_modules), token_rows, files.base)
+
+
+def _check_trained_parts(source: str, settings: AdapterSettings, copied: set[str], *, has_token_rows: bool) -> None:
+    if any(settings.token_indices.values()) and not has_token_rows:
+        raise ModelError(f"The adapter {source!r} sets trainable_token_indices, but lacks those rows; {_SAVE_AGAIN}.")
+    for name in settings.modules_to_save:
+        if not any(module.endswith(name) for module in copied):  # no fault if the model has no such module
+            logger.warning("The adapter %s has no tensors for %r, which modules_to_save lists.", source, name)
 
 
 def _fault(source: str, tensor_name: str, problem: str, remedy: str = _SAVE_AGAIN) -> ModelError:
