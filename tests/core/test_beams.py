@@ -53,6 +53,15 @@ def test_beams_are_those_of_transformers_with_room_and_without(make_llm, tmp_pat
     assert load.num_preemptions > 0 and load.cache_usage == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_beams_that_read_all_their_keys_together(make_llm, tiny_llama, monkeypatch):
+    """Only a fork at the end of a block leaves a decoding sequence with no cached key of its own."""
+    monkeypatch.setattr("tokenmill.runner.sharing.MIN_SAVING", 1)
+    prompts = random_prompts([128, 140])
+    assert_as_transformers(load_oracle(tiny_llama), make_llm(tiny_llama).beam_search(prompts, ENDLESS), prompts)
+
+
 def tokens_of(outputs):
     return [[each.tokens for each in output.sequences] for output in outputs]
 
