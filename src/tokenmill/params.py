@@ -234,10 +234,6 @@ class SamplingParams:
             raise checks.refusal("output_kind", "a RequestOutputKind", self.output_kind)
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 
-    @property
-    def beam_width(self) -> int | None:
-        return (self.best_of or self.n) if self.use_beam_search else None
-
     def _check_search(self) -> None:
         if not self.use_beam_search:
             self._refuse_search_options()
@@ -272,6 +268,10 @@ class SamplingParams:
         for name, (harmless, remedy) in _UNSUPPORTED.items():
             if getattr(self, name) not in harmless:
                 raise ValidationError(f"{name} is not supported. {remedy}", parameter=name)
+
+
+def beam_width(params: SamplingParams) -> int | None:
+    return (params.best_of or params.n) if params.use_beam_search else None
 
 
 def not_with_beams(name: str) -> ValidationError:

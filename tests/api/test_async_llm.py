@@ -36,6 +36,14 @@ async def gathered(outputs):
     return [output async for output in outputs]
 
 
+def test_the_tokenizer_comes_with_or_without_await(shared):
+    async def as_older_servers_ask():
+        return await shared.get_tokenizer()
+
+    assert asyncio.run(as_older_servers_ask()) is shared.get_tokenizer()
+    assert shared.get_tokenizer().decode(shared.tokenizer.encode("xz"), skip_special_tokens=True) == "xz"
+
+
 @pytest.mark.parametrize("kind", RequestOutputKind)
 def test_each_kind_of_output(shared, kind):
     params = SamplingParams(max_tokens=7, logit_bias=SLOW, output_kind=kind)

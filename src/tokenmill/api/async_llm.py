@@ -18,9 +18,10 @@ from tokenmill.api.remote import RemoteEngine
 from tokenmill.api.stream import Stream
 from tokenmill.api.upkeep import orders
 from tokenmill.beams import BeamSearchParams, as_sampling_params
+from tokenmill.compat.awaitable import awaitable
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.parallel import num_ranks
-from tokenmill.config.views import ModelView
+from tokenmill.config.views import ModelView, model_view
 from tokenmill.errors import EngineDeadError, ValidationError
 from tokenmill.lora_request import LoRARequest
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
@@ -44,7 +45,7 @@ class AsyncLLM:
             raise checks.refusal("engine_args", "an AsyncEngineArgs", engine_args)
         self._engine = RemoteEngine(engine_args)
         weakref.finalize(self, self._engine.close)
-        self.model_config = ModelView.of(self._engine.config, self._engine.max_model_len, self._engine.dtype)
+        self.model_config = model_view(self._engine.config, self._engine.max_model_len, self._engine.dtype)
         self._streams: dict[str, Stream | None] = {}  # by request id; None while the prompt is being read
         self._aborted_early: set[str] = set()
         self._public_tokenizer: Any = None
@@ -126,10 +127,10 @@ class AsyncLLM:
         """The ids that were added or used, and not removed since."""
         return set(self._engine.catalogue.listed)
 
-    def get_tokenizer(self) -> Any:
-        """As `LLM.get_tokenizer`."""
+    def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
+        """As `LLM.get_tokenizer`, and the result may be awaited. Every adapter uses the model's tokenizer."""
         if self._public_tokenizer is None:
-            self._public_tokenizer = public_tokenizer(required(self._engine.tokenizer, "get_tokenizer"))
+            self._public_tokenizer = awaitable(public_tokenizer(required(self._engine.tokenizer, "get_tokenizer")))
         return self._public_tokenizer
 
     @property

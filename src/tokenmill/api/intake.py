@@ -21,7 +21,7 @@ from tokenmill.config.vision import UNAPPLIED_ADAPTER
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
-from tokenmill.params import SamplingParams
+from tokenmill.params import SamplingParams, beam_width
 from tokenmill.plan import Beams, Job, PlacedImage
 from tokenmill.text.chat import engine_templates
 from tokenmill.text.thinking import THINKING_FORMATS, ThinkingFormat, recognise_thinking
@@ -233,7 +233,7 @@ class Intake:
             )
             job_id, stops = next(self._job_ids), rules.stop_token_ids
             jobs.append(Job(job_id, token_ids, max_tokens, sampling, stops, priority, cache_salt, images=images))
-        if (width := params.beam_width) is None:
+        if (width := beam_width(params)) is None:
             return jobs
         beams = Beams(tuple(job.id for job in jobs), width, params.length_penalty, params.early_stopping is True)
         return [dataclasses.replace(job, beams=beams) for job in jobs]

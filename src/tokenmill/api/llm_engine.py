@@ -19,7 +19,7 @@ from tokenmill.api.stepping import StepOutput
 from tokenmill.api.upkeep.offline import TrainingMethods
 from tokenmill.compat.executor import Executor
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.views import CacheView, EngineView, ModelView, ParallelView, SchedulerView
+from tokenmill.config.views import CacheView, EngineView, ModelView, ParallelView, SchedulerView, model_view
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 from tokenmill.lora_request import LoRARequest
@@ -41,7 +41,7 @@ class LLMEngine(TrainingMethods):
         self._local = local
         self._lock = threading.RLock()  # an interrupt just before its release must not lock this thread out
         self._public_tokenizer: Any = None
-        self.model_config = ModelView.of(local.config, local.max_model_len, local.dtype)
+        self.model_config = model_view(local.config, local.max_model_len, local.dtype)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> "LLMEngine":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill import checks
 from tokenmill.errors import ValidationError
-from tokenmill.params import SamplingParams
+from tokenmill.params import SamplingParams, beam_width
 from tokenmill.plan import LogitEdits, LogprobsMode, Sampling
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -40,10 +40,10 @@ def make_rules(given: object, limits: ModelLimits, tokenizer: Tokenizer | None) 
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
         checks.token_ids(name, list(getattr(params, name) or ()), limits.vocab_size)
 
-    if (params.beam_width or 0) > limits.vocab_size:
+    if (beam_width(params) or 0) > limits.vocab_size:
         name = "n" if params.best_of is None else "best_of"
         raise checks.refusal(
-            name, f"a beam width of at most the vocabulary's size, {limits.vocab_size}", params.beam_width
+            name, f"a beam width of at most the vocabulary's size, {limits.vocab_size}", beam_width(params)
         )
 
     asked_stops = frozenset(params.stop_token_ids or ())

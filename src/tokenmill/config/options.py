@@ -311,9 +311,9 @@ class EngineArgs(Arguments):
 
     def create_model_config(self) -> "ModelView":
         """What an engine would have as `model_config`, read without loading the weights."""
-        from tokenmill.config.views import ModelView
+        from tokenmill.config.views import unloaded_model_view
 
-        return ModelView.unloaded(self)
+        return unloaded_model_view(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model" and value is None:

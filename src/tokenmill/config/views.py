@@ -24,17 +24,6 @@ class ModelView:
     _dtype: str = field(repr=False)
     _config: EngineConfig = field(repr=False, compare=False)
 
-    @classmethod
-    def of(cls, config: EngineConfig, max_model_len: int, dtype: str) -> "ModelView":
-        return cls(config.args.model, max_model_len, dtype, config)
-
-    @classmethod
-    def unloaded(cls, args: EngineArgs) -> "ModelView":
-        """With the context and dtype that are asked for, which an engine may yet fit to its device."""
-        config = resolve(args)
-        dtype = config.model.checkpoint_dtype if args.dtype == "auto" else args.dtype
-        return cls.of(config, args.max_model_len or config.model.context_length, dtype)
-
     @property
     def dtype(self) -> "torch.dtype":
         dtype: torch.dtype = getattr(import_module("torch"), self._dtype)
@@ -97,6 +86,17 @@ class ModelView:
     @property
     def hf_text_config(self) -> Any:
         return self.hf_config.get_text_config()
+
+
+def model_view(config: EngineConfig, max_model_len: int, dtype: str) -> ModelView:
+    return ModelView(config.args.model, max_model_len, dtype, config)
+
+
+def unloaded_model_view(args: EngineArgs) -> ModelView:
+    """With the context and dtype that are asked for, which an engine may yet fit to its device."""
+    config = resolve(args)
+    dtype = config.model.checkpoint_dtype if args.dtype == "auto" else args.dtype
+    return model_view(config, args.max_model_len or config.model.context_length, dtype)
 
 
 @dataclass(frozen=True)

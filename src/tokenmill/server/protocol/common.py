@@ -15,7 +15,7 @@ from tokenmill.api.intake import Request
 from tokenmill.api.prompts import Tokenization
 from tokenmill.errors import ValidationError
 from tokenmill.outputs import Logprob, PromptLogprobs, RequestOutput
-from tokenmill.params import SamplingParams, not_with_beams
+from tokenmill.params import SamplingParams, beam_width, not_with_beams
 from tokenmill.server import limits
 from tokenmill.server.protocol.constraints import ConstraintFields, constraint_field, structured_outputs_of
 from tokenmill.server.service import Service
@@ -166,7 +166,7 @@ def admit(
 ) -> list[Request]:
     """`add_special_tokens` is the route's default. Constraints start after `thinking`, by default the engine's."""
     count = len(prompts)
-    service.check_room(count * (params.beam_width or params.n))
+    service.check_room(count * (beam_width(params) or params.n))
     if (size := count * params.n * sum(map(len, params.bad_words or ()))) > limits.MAX_BAD_WORD_CHARACTERS:
         raise checks.refusal("bad_words", f"at most {limits.MAX_BAD_WORD_CHARACTERS} characters over all choices", size)
     if body.add_special_tokens is not None:
