@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.
 BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
-.PHONY: run test lint format docs test-cards test-neon test-batch test-soak soak test-ray test-training test-doctor test-deploy test-programs test-oldest
+.PHONY: run test lint format docs surface test-cards test-neon test-batch test-soak soak test-ray test-training test-doctor test-deploy test-programs test-oldest
 .PHONY: test-asan test-sanitizer test-lies fuzz
 
 run: $(VENV)/.installed
@@ -36,6 +36,9 @@ format: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python tools/reference_pages.py
+
+surface: $(VENV)/.installed
+	$(BIN)/python -m tools.surface
 
 # Compiles the GPU kernels for each card, with no GPU, and checks their shared memory.
 test-cards: $(VENV)/.installed-dev
