@@ -1,6 +1,8 @@
+import dataclasses
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -111,6 +113,12 @@ def test_a_gated_repository_needs_the_token(hub):
     with refused("is gated.*HF_TOKEN", HubError):
         start()
     assert "hf_secret" not in repr(start(hf_token="hf_secret"))
+
+
+def test_a_model_config_does_not_hold_the_token(hub):
+    config = EngineArgs(REPOSITORY, hf_token="hf_secret", hf_overrides=lambda config: config).create_model_config()
+    assert "hf_secret" not in repr((config, vars(config), dataclasses.asdict(config), pickle.dumps(config)))
+    assert pickle.loads(pickle.dumps(config)) == config
 
 
 def test_unknown_names_and_failures_each_get_a_line(hub, tmp_path):

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.config.borrowed import transformers_classes, with_changes
 from tokenmill.config.engine import EngineConfig, resolve
+from tokenmill.config.model import ModelConfig
+from tokenmill.config.model_json import ConfigEntries
 from tokenmill.config.options import EngineArgs
 from tokenmill.errors import ModelError
 
@@ -17,12 +19,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelView:
-    """`model_config`. It imports torch or transformers only if the caller reads what needs them."""
+    """`model_config`. It imports torch or transformers only if the caller reads what needs them.
+
+    Programs pickle and log it, so it holds neither the arguments nor the model's files: both have the Hub's token.
+    """
 
     model: str
     max_model_len: int
+    tokenizer: str
+    revision: str | None
+    trust_remote_code: bool
+    seed: int
+    max_logprobs: int
+    is_multimodal_model: bool
     _dtype: str = field(repr=False)
-    _config: EngineConfig = field(repr=False, compare=False)
+    _shape: ModelConfig = field(repr=False, compare=False)
+    _sampling_defaults: dict[str, Any] = field(repr=False, compare=False)
+    _entries: ConfigEntries = field(repr=False, compare=False)
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -30,42 +43,18 @@ class ModelView:
         return dtype
 
     @property
-    def tokenizer(self) -> str:
-        return self._config.args.tokenizer or self.model
-
-    @property
-    def revision(self) -> str | None:
-        return self._config.args.revision
-
-    @property
-    def trust_remote_code(self) -> bool:
-        return self._config.args.trust_remote_code
-
-    @property
-    def seed(self) -> int:
-        return self._config.args.seed
-
-    @property
-    def max_logprobs(self) -> int:
-        return self._config.args.max_logprobs
-
-    @property
     def runner_type(self) -> str:
-        return "generate" if self._config.model.pooler is None else "pooling"
-
-    @property
-    def is_multimodal_model(self) -> bool:
-        return self._config.vision is not None
+        return "generate" if self._shape.pooler is None else "pooling"
 
     def get_vocab_size(self) -> int:
-        return self._config.model.vocab_size
+        return self._shape.vocab_size
 
     def get_hidden_size(self) -> int:
-        return self._config.model.hidden_size
+        return self._shape.hidden_size
 
     def get_diff_sampling_param(self) -> dict[str, Any]:
         """The sampling defaults that the model's generation config changes."""
-        return dict(self._config.generation.sampling_defaults)
+        return dict(self._sampling_defaults)
 
     @cached_property
     def hf_config(self) -> Any:
@@ -74,10 +63,9 @@ class ModelView:
             import transformers
         except ImportError:
             raise ModelError("hf_config needs transformers; run `pip install 'tokenmill[transformers]'`.") from None
-        entries, borrowed = self._config.entries, self._config.model.borrowed
+        entries, borrowed = self._entries, self._shape.borrowed
         if borrowed is not None and borrowed.remote_code:
             return transformers_classes(borrowed)[0]
-        assert entries is not None
         values = copy.deepcopy(with_changes(entries.stored, entries.changes, entries))
         is_known = values.get("model_type") in transformers.CONFIG_MAPPING  # a plug-in's is not
         kind = transformers.CONFIG_MAPPING[values["model_type"]] if is_known else transformers.PretrainedConfig
@@ -89,7 +77,22 @@ class ModelView:
 
 
 def model_view(config: EngineConfig, max_model_len: int, dtype: str) -> ModelView:
-    return ModelView(config.args.model, max_model_len, dtype, config)
+    args = config.args
+    assert config.entries is not None
+    return ModelView(
+        model=args.model,
+        max_model_len=max_model_len,
+        tokenizer=args.tokenizer or args.model,
+        revision=args.revision,
+        trust_remote_code=args.trust_remote_code,
+        seed=args.seed,
+        max_logprobs=args.max_logprobs,
+        is_multimodal_model=config.vision is not None,
+        _dtype=dtype,
+        _shape=config.model,
+        _sampling_defaults=config.generation.sampling_defaults,
+        _entries=config.entries,
+    )
 
 
 def unloaded_model_view(args: EngineArgs) -> ModelView:
