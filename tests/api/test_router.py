@@ -8,7 +8,7 @@ import pytest
 
 from tokenmill.api.routing.prefixes import RecentPrefixes, extended, marks_of
 from tokenmill.api.routing.router import Router
-from tokenmill.plan import Job, Limits
+from tokenmill.plan import Beams, Job, Limits
 
 BLOCK = 16
 _ids = itertools.count()
@@ -126,3 +126,10 @@ def test_any_traffic_keeps_the_books_and_bounds_the_imbalance(seed):
     for job_id in running:
         router.finished(job_id, [])
     assert not (router._placed or router._crowds or any(each.load for each in router._accounts.values()))
+
+
+def test_a_search_that_may_be_running_holds_back_no_other_prompt():
+    router = make_router()
+    router.place([job(text(4000))], pinned=0)
+    router.place([job(text(4000), beams=Beams((0,), width=4))], pinned=1)
+    assert (router.prompt_work(0), router.prompt_work(1)) == (4000, 0)

@@ -7,7 +7,7 @@ import pytest
 
 from tokenmill.batch.window import MAX_HELD_BYTES, Window
 from tokenmill.config.server_options import ServerArgs
-from tokenmill.plan import Limits
+from tokenmill.plan import Beams, Job, Limits
 
 MIB = 2**20
 
@@ -49,7 +49,19 @@ def test_the_engine_gets_a_few_steps_of_work(num_jobs, length, expected):
     def submit(window, queue, index):
         window.enter(100)
         window.prepared(100)
-        jobs = [SimpleNamespace(id=(index, each), prompt_token_ids=[0] * length) for each in range(num_jobs)]
+        jobs = [Job(index * num_jobs + each, [0] * length, 1) for each in range(num_jobs)]
         queue.submitted(SimpleNamespace(jobs=jobs))
 
     assert rows_let_in(submit) == expected
+
+
+def test_searches_fill_the_seats_however_long_their_prompts():
+    """The engine says nothing of one until it ends."""
+
+    def submit(window, queue, index):
+        window.enter(100)
+        window.prepared(100)
+        beams = Beams(tuple(range(4 * index, 4 * index + 4)), width=4)
+        queue.submitted(SimpleNamespace(jobs=[Job(each, [0] * 1000, 1, beams=beams) for each in beams.job_ids]))
+
+    assert rows_let_in(submit) == 75

@@ -78,7 +78,11 @@ class Window:
 
 
 class _Queue(Observer):
-    """A replica's jobs that have no token yet."""
+    """A replica's jobs that have no token yet.
+
+    A beam search gives none until it ends, so it may well be running. Its jobs count, and its prompt does not: enough
+    jobs are more than can run at once, whereas enough tokens may be a few prompts that were computed long ago.
+    """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.tokens_of_job: dict[int, int] = {}
@@ -87,8 +91,8 @@ class _Queue(Observer):
 
     def submitted(self, request: Request) -> None:
         for job in request.jobs:
-            self.tokens_of_job[job.id] = len(job.prompt_token_ids)
-            self.num_tokens += len(job.prompt_token_ids)
+            self.tokens_of_job[job.id] = len(job.prompt_token_ids) if job.beams is None else 0
+            self.num_tokens += self.tokens_of_job[job.id]
 
     def generated(self, progress: JobProgress, num_tokens: int, now: float) -> None:
         if progress.last_token_time is None:

@@ -67,8 +67,9 @@ class Router:
             self._placed[job.id] = _Placed(job, replica, marks)
             account.output_work += _output_work(job)
         placed = self._placed[first.id]
-        placed.prompt_work = len(first.prompt_token_ids) - found[replica].length
-        account.prompt_work += placed.prompt_work
+        if first.beams is None:  # a search has no first token to say that its prompt is done
+            placed.prompt_work = len(first.prompt_token_ids) - found[replica].length
+            account.prompt_work += placed.prompt_work
         if best.length:
             placed.came_for = best.key
             self._crowds[best.key] += 1
