@@ -13,6 +13,7 @@ from tests.server.test_messages import client_of
 from tests.server.test_tools import ADD, asking, both_ways
 from tests.text import vocabularies
 from tests.text.test_harmony import ANALYSIS, CALL_HEADERS, COMMENTARY, FINAL, NEXT, THOUGHT
+from tokenmill.server.protocol.messages.signature import hidden_in
 
 CALL = CALL_HEADERS[0].format("add") + ADD[1]
 ANSWER = f"{THOUGHT}{FINAL}Three 🙂"
@@ -122,6 +123,13 @@ def test_messages_have_a_block_for_each_message(server):
         assert [
             each.text for each in client.messages.create(**request, messages=[question, *later, begun]).content
         ] == [" to"]
+
+
+def test_each_omitted_thought_is_in_its_own_block_alone(server):
+    question = {"role": "user", "content": say(f"{THOUGHT}{COMMENTARY}Wait.{NEXT}{ANALYSIS}Ah.{NEXT}{FINAL}Three")}
+    request = {"model": "agent", "max_tokens": 500, "thinking": {"type": "adaptive", "display": "omitted"}}
+    with client_of(server) as client, client.messages.stream(**request, messages=[question]) as stream:
+        assert [hidden_in(block.signature) for block in stream.get_final_message().content[::2]] == ["Hm.", "Ah."]
 
 
 def test_another_parser_is_refused_at_the_start(harmony_model):

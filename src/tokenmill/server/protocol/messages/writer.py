@@ -27,7 +27,7 @@ class MessageWriter(Writer):
         self._model = adapter.lora_name if adapter else service.model_names[0]
         self._shows_cache = service.args.enable_prompt_tokens_details
         self._omits_thinking = omits_thinking
-        self._omitted: list[str] = []
+        self._omitted: list[str] = []  # of the open block
         self._has_begun = False
         self._open: reply.Block | None = None
         self._index = 0  # of the open block, or else of the next
@@ -90,6 +90,7 @@ class MessageWriter(Writer):
     def _close(self) -> Iterator[reply.StreamEvent]:
         if isinstance(self._open, reply.ThinkingBlock):
             yield reply.BlockDelta(self._index, reply.SignatureDelta(sign("".join(self._omitted))))
+            self._omitted.clear()
         if self._open is not None:
             yield reply.BlockStop(self._index)
             self._open = None
