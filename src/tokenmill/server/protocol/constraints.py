@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenmill.errors import ValidationError
 from tokenmill.structured import KINDS, StructuredOutputsParams, as_structured
@@ -15,7 +15,7 @@ class JsonSchemaFormat(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] | UnsetType = UNSET
     json_schema: JsonSchemaFormat | None = None
     schema: dict[str, Any] | None = None  # llama.cpp's place for it
     structures: list[Any] | None = None
@@ -73,6 +73,10 @@ def _asked(body: ConstraintFields) -> dict[str, dict[str, Any]]:
 
 def _of_format(given: ResponseFormat) -> dict[str, Any]:
     schema = given.schema if given.json_schema is None else given.json_schema.schema
+    if given.type is UNSET and given != ResponseFormat():
+        raise ValidationError(
+            "response_format has no type. Set it to 'json_schema' or 'structural_tag'.", parameter="response_format"
+        )
     if given.type == "json_schema" and schema is None:
         raise ValidationError(
             "response_format of type 'json_schema' needs json_schema.schema. Add it, or use the type 'json_object'.",
@@ -81,6 +85,6 @@ def _of_format(given: ResponseFormat) -> dict[str, Any]:
     if given.type == "structural_tag":
         parts = {"structures": given.structures, "triggers": given.triggers, "format": given.format}
         return {"structural_tag": {"type": given.type} | {key: part for key, part in parts.items() if part is not None}}
-    if given.type == "text":
+    if given.type in ("text", UNSET):
         return {}
     return {"json_object": True} if schema is None else {"json": schema}
