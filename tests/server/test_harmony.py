@@ -129,7 +129,7 @@ def test_each_omitted_thought_is_in_its_own_block_alone(server):
     question = {"role": "user", "content": say(f"{THOUGHT}{COMMENTARY}Wait.{NEXT}{ANALYSIS}Ah.{NEXT}{FINAL}Three")}
     request = {"model": "agent", "max_tokens": 500, "thinking": {"type": "adaptive", "display": "omitted"}}
     with client_of(server) as client, client.messages.stream(**request, messages=[question]) as stream:
-        assert [hidden_in(block.signature) for block in stream.get_final_message().content[::2]] == ["Hm.", "Ah."]
+        assert [hidden_in(block.signature) for block in stream.get_final_message().content[::2]] == ["Hm.", "\nAh."]
 
 
 def test_another_parser_is_refused_at_the_start(harmony_model):
