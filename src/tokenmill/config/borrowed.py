@@ -10,12 +10,11 @@ from typing import Any
 
 from tokenmill.checks import one_line
 from tokenmill.config.entries import Entries
-from tokenmill.config.environment import switch
 from tokenmill.config.families.common import checkpoint_dtype
 from tokenmill.config.files import ModelFiles, locate
 from tokenmill.config.model import Borrowed, ModelConfig
 from tokenmill.config.model_json import ConfigEntries
-from tokenmill.config.options import EngineArgs
+from tokenmill.config.options import EngineArgs, is_deterministic
 from tokenmill.config.parallel import uses_ray
 from tokenmill.errors import ModelError, TokenmillError, ValidationError
 
@@ -98,7 +97,7 @@ def _check_arguments(args: EngineArgs, model_type: object) -> None:
         "tensor_parallel_size": args.tensor_parallel_size > 1,
         "pipeline_parallel_size": args.pipeline_parallel_size > 1,
         "distributed_executor_backend": uses_ray(args),
-        "deterministic": switch("BATCH_INVARIANT") if args.deterministic is None else args.deterministic,
+        "deterministic": is_deterministic(args),
     }
     if name := next((name for name, is_set in refused.items() if is_set), None):
         raise ValidationError(

@@ -14,6 +14,8 @@ from tokenmill.logs import logger
 if TYPE_CHECKING:
     from tokenmill.config.engine import EngineConfig
 
+_AS_THE_TARGET = ("download_dir", "hf_token", "trust_remote_code", "use_tqdm_on_load", "kv_cache_dtype")
+
 
 def arguments(speculation: SpeculativeArgs, target: EngineArgs) -> EngineArgs:
     """It runs on the target's kernels, so the device and the dtypes are not its to choose."""
@@ -23,9 +25,11 @@ def arguments(speculation: SpeculativeArgs, target: EngineArgs) -> EngineArgs:
         quantization=speculation.quantization,
         enforce_eager=target.enforce_eager if speculation.enforce_eager is None else speculation.enforce_eager,
         load_format="dummy" if target.load_format == "dummy" else "auto",
+        runner="generate",
+        language_model_only=True,
         skip_tokenizer_init=True,
         generation_config="tokenmill",
-        **{name: getattr(target, name) for name in ("download_dir", "hf_token", "use_tqdm_on_load", "kv_cache_dtype")},
+        **{name: getattr(target, name) for name in _AS_THE_TARGET},
     )
 
 

@@ -84,10 +84,7 @@ def resolve(args: EngineArgs) -> EngineConfig:
     if speculation is None or speculation.method != "draft_model":
         return config
     try:
-        draft_args = draft_model.arguments(speculation, args)
-        draft_args.runner, draft_args.trust_remote_code = "generate", args.trust_remote_code
-        draft_args.language_model_only = True
-        draft = _resolve_model(draft_args)
+        draft = _resolve_model(draft_model.arguments(speculation, args))
     except ValidationError as error:
         raise ValidationError(f"speculative_config: {error}", parameter="speculative_config") from None
     except ModelError as error:

@@ -1,9 +1,11 @@
-"""What this process may use of the machine: cores, memory and NVIDIA cards, within a container's limits."""
+"""What this process may use of the machine: cores, memory, files and NVIDIA cards, within a container's limits."""
 
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.config.environment import setting
@@ -40,6 +42,13 @@ def available_memory_bytes() -> int:
     # Without /proc, as on macOS, half of the installed memory is taken to be free.
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if kibibytes is None else kibibytes * 1024
     return max(0, min([host, *_memory_headrooms()]))
+
+
+def allow_many_connections() -> None:
+    """Each is a file, and 1,024 files are a common limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65535 if hard < 0 else min(hard, 65535)), hard))
 
 
 def nvidia_card_visible() -> bool:

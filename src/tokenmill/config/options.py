@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tokenmill.config import kinds
 from tokenmill.config.arguments import Arguments, option
+from tokenmill.config.environment import switch
 from tokenmill.config.model import DTypeName
 from tokenmill.config.pooler import PoolerConfig
 from tokenmill.config.vllm_options import VLLM_OPTIONS
@@ -322,3 +323,7 @@ class EngineArgs(Arguments):
         if name == "block_size" and (size := self.block_size) and size % BLOCK_SIZE_MULTIPLE:
             self.block_size = rounded = size + -size % BLOCK_SIZE_MULTIPLE
             logger.info("block_size=%d is rounded up to %d, a multiple of %d.", size, rounded, BLOCK_SIZE_MULTIPLE)
+
+
+def is_deterministic(args: EngineArgs) -> bool:
+    return switch("BATCH_INVARIANT") if args.deterministic is None else args.deterministic

@@ -5,10 +5,9 @@ from typing import Literal
 
 from tokenmill.config import encoders, kinds, sentence_transformers
 from tokenmill.config.entries import Entries
-from tokenmill.config.environment import switch
 from tokenmill.config.files import ModelFiles
 from tokenmill.config.model import ModelConfig
-from tokenmill.config.options import EngineArgs
+from tokenmill.config.options import EngineArgs, is_deterministic
 from tokenmill.config.pooler import MODE_OF_TYPE, Dense, Function, Pooler, PoolerConfig
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
@@ -192,7 +191,7 @@ def _check_arguments(args: EngineArgs, pooler: Pooler) -> None:
     refused = {
         "enable_lora": args.enable_lora,
         "pipeline_parallel_size": args.pipeline_parallel_size > 1,
-        "deterministic": switch("BATCH_INVARIANT") if args.deterministic is None else args.deterministic,
+        "deterministic": is_deterministic(args),
         "kv_cache_dtype": pooler.encoder and args.kv_cache_dtype.startswith("fp8"),
         "skip_tokenizer_init": pooler.label_tokens and args.skip_tokenizer_init,
     }

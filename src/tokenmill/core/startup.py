@@ -8,8 +8,7 @@ from typing import NamedTuple, cast
 import torch
 
 from tokenmill.config.engine import EngineConfig
-from tokenmill.config.environment import switch
-from tokenmill.config.options import EngineArgs
+from tokenmill.config.options import is_deterministic
 from tokenmill.config.parallel import Seat, seat_of
 from tokenmill.core import sizing
 from tokenmill.core.cache_groups import grouped
@@ -38,10 +37,6 @@ class Site(NamedTuple):
     device: torch.device
     seat: Seat
     peers: Peers = ALONE
-
-
-def is_deterministic(args: EngineArgs) -> bool:
-    return switch("BATCH_INVARIANT") if args.deterministic is None else args.deterministic
 
 
 def prepare(config: EngineConfig, site: Site) -> tuple[EngineConfig, Kernels, torch.dtype, Limits]:

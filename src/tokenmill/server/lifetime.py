@@ -4,11 +4,10 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import ssl
-from contextlib import closing, suppress
+from contextlib import closing
 from types import FrameType
 from typing import NoReturn
 
@@ -19,6 +18,7 @@ from starlette.applications import Starlette
 from tokenmill.api.observer import Observer
 from tokenmill.api.remote import RemoteEngine
 from tokenmill.config.environment import seconds_setting
+from tokenmill.config.host import allow_many_connections
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.pooler import Pooler
 from tokenmill.config.server_options import ServerArgs
@@ -79,9 +79,7 @@ def _leave_during_start(number: int, frame: FrameType | None) -> NoReturn:
 def _prepare_process() -> None:
     # With the tokenizer's shared threads, one huge batch of prompts would hold up every other request's.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # each stream is a file, and 1,024 is a common limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65535 if hard < 0 else min(hard, 65535)), hard))
+    allow_many_connections()
 
 
 class _Relay(logging.Handler):

@@ -74,6 +74,10 @@ class Service:
             raise ApiError(404, message, parameter="model")
         return adapters[name]
 
+    def model_name_of(self, request: Request) -> str:
+        """As its reply has it."""
+        return request.lora_request.lora_name if request.lora_request else self.model_names[0]
+
     def check_room(self, num_jobs: int = 1, num_tokens: int = 1) -> None:
         """With no arguments it is cheap enough to ask before a body is read."""
         if not self.is_healthy:

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import os
-import resource
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -16,6 +15,7 @@ from tokenmill.cli.load.client import Client, ExchangeError
 from tokenmill.cli.load.datasets import Sample, draw_samples
 from tokenmill.cli.load.flags import SAMPLING
 from tokenmill.cli.load.responses import Outcome, WholeResponse
+from tokenmill.config.host import allow_many_connections
 from tokenmill.errors import TokenmillError
 from tokenmill.logs import logger, progress_bar
 
@@ -27,7 +27,7 @@ def run_benchmark(flags: argparse.Namespace) -> None:
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     headers = [("Authorization", f"Bearer {key}")] * bool(key) + flags.header
     client = Client(flags.base_url, headers, insecure=flags.insecure, stall_seconds=flags.stall_timeout)
-    _allow_many_connections()
+    allow_many_connections()
     date = time.strftime("%Y%m%d-%H%M%S")
     ready_by = time.monotonic() + flags.ready_check_timeout_sec
 
@@ -55,13 +55,6 @@ def run_benchmark(flags: argparse.Namespace) -> None:
     if not found["completed"]:
         commonest = next(iter(found["failure_causes"]))
         raise TokenmillError(f"Every request failed. {commonest}. Check the server's address, key and model.")
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit, 1,024 files, is about the default number of requests."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _first_model(client: Client, ready_by: float) -> tuple[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenmill import link, parallel
 from tokenmill.config.engine import EngineConfig
+from tokenmill.config.options import is_deterministic
 from tokenmill.core import startup
 from tokenmill.core.adapters.background import refusal_of
 from tokenmill.core.adapters.store import AdapterSupply, AllFactors
@@ -61,7 +62,7 @@ def _meet(line: Line, assigned: messages.Assign, config: EngineConfig) -> startu
     meet = _expect(line, messages.Meet)
     peers = parallel.join(
         *((host, meet.port), listener, assigned.rank, args.tensor_parallel_size, args.pipeline_parallel_size, device),
-        sums_in_order=startup.is_deterministic(args),
+        sums_in_order=is_deterministic(args),
         timeout=COLLECTIVE_TIMEOUT,
     )
     line.send(messages.Met(meet.number))

@@ -234,8 +234,7 @@ class Envelope:
     """What stands around the choices of every reply and chunk: the id, the time, the model and the usage."""
 
     def __init__(self, service: Service, body: GenerationFields, request_id: str, requests: Sequence[Request]) -> None:
-        adapter = requests[0].lora_request
-        self.fields = (request_id, int(time.time()), adapter.lora_name if adapter else service.model_names[0])
+        self.fields = (request_id, int(time.time()), service.model_name_of(requests[0]))
         options, forced = body.stream_options or StreamOptions(), service.args.enable_force_include_usage
         self.ends_with_usage = bool(options.include_usage or forced)
         self._continuous = forced or (options.include_usage and options.continuous_usage_stats)

@@ -21,10 +21,9 @@ class MessageWriter(Writer):
     ending = b""
 
     def __init__(self, service: Service, turn: AdmittedTurn, *, omits_thinking: bool) -> None:
-        adapter = turn.request.lora_request
         self._service = service
         self._turn = turn
-        self._model = adapter.lora_name if adapter else service.model_names[0]
+        self._model = service.model_name_of(turn.request)
         self._shows_cache = service.args.enable_prompt_tokens_details
         self._omits_thinking = omits_thinking
         self._omitted: list[str] = []  # of the open block

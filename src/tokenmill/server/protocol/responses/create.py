@@ -74,7 +74,7 @@ def _begun(service: Service, body: ResponsesRequest, turn: Turn, request: Reques
     response = ResponseObject(
         id=request.id,
         created_at=int(time.time()),
-        model=request.lora_request.lora_name if request.lora_request else service.model_names[0],
+        model=service.model_name_of(request),
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
         max_output_tokens=turn.max_tokens,
