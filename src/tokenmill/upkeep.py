@@ -1,4 +1,4 @@
-"""What an idle engine can be told to do to its memory, and its answer. Both cross to replicas and ranks unchanged."""
+"""What an idle engine can be told to do to its memory, and its answer. Replicas and ranks get the same orders."""
 
 from collections.abc import Sequence
 from importlib import import_module

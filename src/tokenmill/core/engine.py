@@ -105,7 +105,7 @@ class Engine:
         return self.outcome
 
     def check_ready(self) -> None:
-        """Raises EngineNotReadyError while asleep, or while weights are missing."""
+        """Raises EngineNotReadyError while asleep or short of weights, and whatever keeps new ones from settling."""
         if not self._is_settled:
             self.obey(upkeep.Settle()).check()
             self.outcome.check_ready()

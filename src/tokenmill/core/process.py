@@ -16,6 +16,8 @@ from tokenmill.core.adapters.background import BackgroundLoads
 from tokenmill.core.engine import Engine
 from tokenmill.core.warm_up import warm_up
 from tokenmill.core.warm_up_pooling import warm_up_pooling
+from tokenmill.errors import EngineDeadError, TokenmillError
+from tokenmill.plan import Update
 from tokenmill.text.grammar.vocabulary import build_in_background
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -54,8 +56,7 @@ def serve(engine: Engine, front: Front) -> None:
             engine.check()
         for command in front.commands(wait=False):
             if isinstance(command, link.Add):
-                for job in command.jobs():
-                    engine.add(job)
+                _add(engine, command, front)
             elif isinstance(command, link.Abort):
                 for job_id in command.job_ids:
                     engine.abort(job_id)
@@ -68,6 +69,20 @@ def serve(engine: Engine, front: Front) -> None:
         for answer in loads.answers():
             front.send(answer)
         front.send(link.Report(engine.step(), engine.scheduler.load()))
+
+
+def _add(engine: Engine, command: link.Add, front: Front) -> None:
+    """The front knows every obstacle but one: the first jobs after an order settle the weights, which may fail."""
+    try:
+        engine.check_ready()
+    except EngineDeadError:
+        raise
+    except TokenmillError as error:
+        ends = [Update(job.id, [], "error", error=str(error)) for job in command.jobs()]
+        front.send(link.Report(ends, engine.scheduler.load()))
+    else:
+        for job in command.jobs():
+            engine.add(job)
 
 
 def start(front: Front) -> Engine:

@@ -1,13 +1,18 @@
 """An engine whose weights were replaced is a fresh one on the new weights. every_model.py has the other models."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.checkpoints import tiny_checkpoint, tiny_model, write_checkpoint
 from tests.core.training.trained import PROMPTS, answers, check_every_way, push, recordings, saved, stepped
-from tokenmill import SamplingParams
+from tokenmill import SamplingParams, link
+from tokenmill.core import process
+from tokenmill.core.upkeep.replacing import Replacer
 from tokenmill.errors import EngineNotReadyError, ModelError, ValidationError
+from tokenmill.plan import Job
 
 LAYER = "model.layers.0."
 
@@ -55,6 +60,31 @@ def test_some_modules_of_a_fused_matrix_leave_the_others(make_llm, tiny_llama, t
     push(llm, trained)
     llm.load_weights([pair for pair in merged.named_parameters() if is_merged(pair[0])])
     assert answers(llm) == answers(make_llm(saved(merged, tmp_path), dtype=dtype))
+
+
+def test_an_engines_process_outlives_weights_that_fail_to_settle(make_llm, tiny_llama, model, tmp_path, monkeypatch):
+    name, prompt, news = f"{LAYER}self_attn.v_proj.weight", PROMPTS[0]["prompt_token_ids"], []
+    llm, merged = make_llm(tiny_llama), stepped(model, name.__eq__)
+    llm.load_weights({name: merged.get_parameter(name)})
+    jobs = [Job(job_id, prompt, 1) for job_id in (1, 2)]
+
+    def run_out_once(_):
+        monkeypatch.undo()
+        raise MemoryError
+
+    def commands(wait):
+        if not jobs:
+            raise ConnectionResetError
+        return [link.Add.of([jobs.pop(0)])]
+
+    monkeypatch.setattr(Replacer, "settle", run_out_once)
+    front = SimpleNamespace(speaks_within=lambda _: True, commands=commands, send=news.append)
+    with pytest.raises(ConnectionResetError):
+        process.serve(llm._local._engine, front)
+    ends = [(update.job_id, update.finish_reason, update.error) for report in news for update in report.updates]
+    assert ends == [(1, "error", "Memory ran out; free some, and repeat the call."), (2, "length", None)]
+    llm.reset_prefix_cache()
+    assert answers(llm) == answers(make_llm(saved(merged, tmp_path)))
 
 
 def test_a_quantised_matrix_waits_for_all_of_its_modules(make_llm, tiny_llama, trained, tmp_path):
