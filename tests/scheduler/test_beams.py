@@ -151,6 +151,20 @@ def test_a_search_ends_once_its_results_are_certain_or_sooner_if_asked():
     assert num_steps[True] < num_steps[False] < 80
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_search_that_lacks_a_beam_gives_up_a_claimed_slot_though_the_engine_is_never_idle(depth):
+    loop = Loop(replace(ROOMY, max_num_seqs=3, num_adapter_slots=1), depth)
+    search = searching(Job(0, PROMPT, 30, priority=1, adapter=b"a"), 2)
+    for job in [*search, Job(1, [1], 120)]:
+        loop.scheduler.add(job)
+    for _ in range(5):
+        loop.step()
+    loop.scheduler._preempt(loop.scheduler._running[-1])  # a beam that goes on, as for want of blocks
+    loop.run(Job(2, [2], 2, adapter=b"b"))
+    assert loop.finish_order() == [2, 0, 100, 1]
+    assert loop.results(search) == expected_results(search)
+
+
 def test_a_search_whose_adapter_fails_ends_every_result():
     loop = Loop(replace(ROOMY, num_adapter_slots=1))
     for job in searching(Job(0, PROMPT, 30, adapter=b"a"), 3):

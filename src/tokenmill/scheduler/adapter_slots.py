@@ -47,7 +47,7 @@ class AdapterSlots:
         if adapter is None:
             return False
         if adapter in self._holders:
-            if claim is None or adapter != claim.adapter or claim.lets_by(request):
+            if not self.keeps_out(request):
                 return False
         elif len(self._holders) < self._num_slots:
             return False
@@ -55,6 +55,11 @@ class AdapterSlots:
             self._claim = _Claim(request, min(self._holders, key=self._holders.__getitem__), num_arrivals)
         heapq.heappush(self._aside.setdefault(adapter, []), request)
         return True
+
+    def keeps_out(self, request: Request) -> bool:
+        """Whether its adapter's slot is claimed for another, which goes before it."""
+        claim = self._claim
+        return claim is not None and request.job.adapter == claim.adapter and not claim.lets_by(request)
 
     def recall(self) -> Sequence[Request]:
         """The first of each queue, once it is worth asking for them again."""

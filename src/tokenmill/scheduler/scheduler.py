@@ -142,11 +142,14 @@ class Scheduler:
         """Finds room for a chunk by preempting the last in rank, which may be the request itself."""
         self._tables.slide(request)
         while not self._tables.extend(request, end):
-            self._send_back(victim := self._running[-1])
-            self.num_preemptions += 1
+            self._preempt(victim := self._running[-1])
             if victim is request:
                 return False
         return True
+
+    def _preempt(self, request: Request) -> None:
+        self._send_back(request)
+        self.num_preemptions += 1
 
     def _send_back(self, request: Request) -> None:
         """To wait, and to be computed again."""

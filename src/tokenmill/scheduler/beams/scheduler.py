@@ -33,7 +33,7 @@ class BeamScheduler(Scheduler):
     state. So every beam's step is one decoded token, with the prefix cache or without.
 
     A beam that loses its blocks, or finds none, waits and is computed again like any request. The others of its search
-    keep theirs meanwhile, unless nothing at all could then run.
+    keep theirs meanwhile, unless nothing at all could then run, or their adapter's slot is claimed.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -64,10 +64,11 @@ class BeamScheduler(Scheduler):
     def plan(self) -> Plan | None:
         while self._due:
             self._branch(self._due.popitem()[0])
+        for party in self._parties.values():
+            self._yield_to_claim(party)
         # With no plan in flight, whatever still holds blocks is a beam that waits for one that has found no room.
         while (plan := super().plan()) is None and self._parties and self._running and not self._num_in_flight:
-            self._send_back(self._running[-1])
-            self.num_preemptions += 1
+            self._preempt(self._running[-1])
         if plan is None:
             return None
         self._num_in_flight += 1
@@ -117,8 +118,10 @@ class BeamScheduler(Scheduler):
         endings = []
         for job_id, result in zip(party.job_ids, party.search.results, strict=True):
             token_ids, scores = result.tokens(party.job.sampling.logprobs or 0)
-            reason, prompt_scores = result.finish_reason, update.prompt_scores if job_id == party.job.id else None
-            endings.append(Update(job_id, token_ids, reason, scores, prompt_scores, *update[5:]))
+            ending = update._replace(
+                job_id=job_id, token_ids=token_ids, finish_reason=result.finish_reason, scores=scores
+            )
+            endings.append(ending if job_id == party.job.id else ending._replace(prompt_scores=None))
         return endings
 
     def _branch(self, party: _Party) -> None:
@@ -147,12 +150,17 @@ class BeamScheduler(Scheduler):
         while not self._tables.fork(parent, twin, self._copies):
             if not parent < self._running[-1]:
                 return twin
-            self._send_back(self._running[-1])
-            self.num_preemptions += 1
+            self._preempt(self._running[-1])
         twin.num_computed, twin.num_published = parent.num_computed, parent.num_published
         insort(self._running, twin)
         self._adapter_slots.hold(twin)
         return twin
+
+    def _yield_to_claim(self, party: _Party) -> None:
+        """The claim would wait for the slot, its holders for a beam that is kept out, and that beam for the claim."""
+        if self._adapter_slots.keeps_out(party.beams[0]) and not all(beam.blocks for beam in party.beams):
+            for beam in [beam for beam in party.beams if beam.blocks]:
+                self._preempt(beam)
 
     def _has_seat(self, request: Request, num_promised: int) -> bool:
         """A search is admitted with seats for all its beams, or alone if there are not so many."""
