@@ -1,7 +1,6 @@
 """An encoder's step: whole prompts, end to end with no padding between them."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,21 +12,13 @@ from tokenmill.kernels.operands import Batch
 from tokenmill.layers.decoder import Decoder
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.plan import Chunk, Limits, Plan
-from tokenmill.runner.inputs import ALIGNMENT
+from tokenmill.runner.inputs import lay_out
 from tokenmill.runner.pooled import PooledStep, launch_pooling
 
 
 def blocks_for_a_step(limits: Limits) -> int:
     """Each prompt begins a block."""
     return limits.max_num_batched_tokens // limits.block_size + limits.max_num_seqs
-
-
-def _layout(tokens: int, sequences: int) -> tuple[dict[str, slice], int]:
-    """Where each field of a batch of this padded size lies, and how many words all take."""
-    sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens)
-    sizes |= {"query_starts": sequences + 1, "context_lengths": sequences, "table_starts": sequences, "num_decoding": 1}
-    *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes.values()), initial=0)
-    return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}, end
 
 
 class EncoderRunner:
@@ -76,7 +67,10 @@ class EncoderRunner:
         """It takes none."""
 
     def _layout(self, tokens: int) -> tuple[dict[str, slice], int]:
-        return _layout(tokens, min(tokens, self._limits.max_num_seqs))
+        """Of a batch of this padded size."""
+        sequences = min(tokens, self._limits.max_num_seqs)
+        sizes = dict.fromkeys(("token_ids", "positions", "slots"), tokens) | {"query_starts": sequences + 1}
+        return lay_out(sizes | {"context_lengths": sequences, "table_starts": sequences, "num_decoding": 1})
 
     def _send(self, chunks: Sequence[Chunk], tokens: int) -> None:
         (layout, num_words), block_size = self._layout(tokens), self._limits.block_size

@@ -42,6 +42,12 @@ def _aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
 
+def lay_out(sizes: dict[str, int]) -> tuple[dict[str, slice], int]:
+    """Where fields of so many words lie, one after another and aligned, and how many words all take."""
+    *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
+    return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}, end
+
+
 @cache
 def _batch_layout(
     tokens: int, sequences: int, draws: int, routing_words: int, groups: int, has_states: bool
@@ -52,8 +58,7 @@ def _batch_layout(
     sizes |= dict.fromkeys(("query_starts", *SHARED_FIELDS), sequences + 1)
     sizes |= {"sampled_tokens": draws, "num_decoding": 1, "routing": routing_words}
     sizes |= {"state_reads": sequences, "state_writes": tokens} if has_states else {}
-    *starts, end = accumulate(map(_aligned, sizes.values()), initial=0)
-    layout = {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=True)}
+    layout, end = lay_out(sizes)
     return layout | {"block_table": slice(end, None)}
 
 

@@ -27,10 +27,8 @@ class FollowedRunner(Runner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        max_tokens = self._recorder.padded(self.limits.max_num_batched_tokens)
-        self._hidden = self.picked.new_zeros(max_tokens, self.picked.shape[1])
-        self._next_ids = self.drawn.new_zeros(max_tokens)
-        self._every_token = torch.arange(max_tokens, dtype=torch.int32, device=self.drawn.device)
+        self._hidden = self.picked.new_zeros(self._max_tokens, self.picked.shape[1])
+        self._next_ids = self.drawn.new_zeros(self._max_tokens)
 
     def follow(self, plan: Plan, head: "HeadRunner") -> None:
         """After the latest step's draws, and with its batch, which is still on the device."""
@@ -54,7 +52,7 @@ class FollowedRunner(Runner):
 
     def _forward(self, batch: Batch, images: StepImages | None = None) -> Tensor:
         hidden = super()._forward(batch, images)
-        self.kernels.take_rows(hidden, self._every_token[: len(hidden)], self._hidden[: len(hidden)])
+        self._keep_rows(hidden, self._hidden)
         return hidden
 
 

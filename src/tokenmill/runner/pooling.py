@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from tokenmill.layers.pooling import PoolingHead
 from tokenmill.plan import Plan
 from tokenmill.runner.pooled import PooledStep, launch_pooling
@@ -14,16 +12,14 @@ class PoolingRunner(Runner):
     def __init__(self, *arguments: Any, head: PoolingHead, state_size: int) -> None:
         super().__init__(*arguments)
         self._head = head
-        max_tokens = self._recorder.padded(self.limits.max_num_batched_tokens)
-        self._states = self.picked.new_empty(max_tokens, state_size)
-        self._every_token = torch.arange(max_tokens, dtype=torch.int32, device=self._states.device)
+        self._states = self.picked.new_empty(self._max_tokens, state_size)
 
     def begin(self, plan: Plan) -> PooledStep:  # type: ignore[override]
         tokens = self._recorder.padded(plan.num_tokens)
 
         def body() -> None:
             hidden = self._forward(self._inputs.batch(shape)[0])
-            self.kernels.take_rows(self.model.logits(hidden, None), self._every_token[:tokens], self._states[:tokens])
+            self._keep_rows(self.model.logits(hidden, None), self._states)
 
         with self.kernels.active():
             shape = self._inputs.send(plan, tokens, (), 1)

@@ -67,12 +67,13 @@ class Runner:
         layout = self._layout = CacheLayout(model, config, limits, first_layer)
         self._groups, self._caches = layout.groups, layout.allocate(limits, kernels, cache_dtype)
         device = kernels.device
-        max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
+        max_tokens = self._max_tokens = self._recorder.padded(limits.max_num_batched_tokens)
         max_rows = self._recorder.padded(limits.max_draws)
         self._inputs = StepInputs(limits, max_tokens, max_rows, model.rotary, kernels)
         # The two seams: from the body to the head, and from the head to the next step's body.
         self.picked = torch.zeros(max_rows, config.hidden_size, dtype=kernels.activation_dtype, device=device)
         self.drawn = torch.zeros(max_rows + limits.max_drafts, dtype=torch.int32, device=device)
+        self._every_token = torch.arange(max_tokens, dtype=torch.int32, device=device)
         self._pending = self.drawn if pending is None else pending
         self._editor = LogitEditor(kernels, config.vocab_size, self._pending)
         self.masks = MaskBuffer(kernels, max_rows, config.vocab_size)
@@ -128,6 +129,10 @@ class Runner:
             model, batch = replace(model, embed=images.inserting(model.embed)), replace(batch, ahead=images.ahead)
         batches = self._inputs.for_groups(batch)
         return model.forward([batches[group] for group in self._groups], self._caches)
+
+    def _keep_rows(self, rows: Tensor, kept: Tensor) -> None:
+        """Copies them all to the start of `kept`. It is a kernel, since a CPU records nothing else."""
+        self.kernels.take_rows(rows, self._every_token[: len(rows)], kept[: len(rows)])
 
     def _recorder_for(self, images: StepImages | None) -> Recorder:
         return Recorder() if images else self._recorder

@@ -21,9 +21,7 @@ class StageRunner(Runner):
         layers = stage_layers(config.num_layers, stages.size, stages.index)
         super().__init__(model, config, *arguments, first_layer=layers.start)  # type: ignore[misc]
         self._stages = stages
-        max_tokens = self._recorder.padded(self.limits.max_num_batched_tokens)
-        seam = self._seam = self.picked.new_zeros(max_tokens, self.picked.shape[1])
-        self._every_token = torch.arange(max_tokens, dtype=torch.int32, device=seam.device)
+        seam = self._seam = self.picked.new_zeros(self._max_tokens, self.picked.shape[1])
         self._outgoing = None if stages.is_last else torch.empty_like(seam)
         if not stages.is_first:
             self.model = replace(self.model, embed=lambda batch: seam[: len(batch.token_ids)])
@@ -36,8 +34,7 @@ class StageRunner(Runner):
         shape, images = self._send(plan, (), 1)
 
         def body() -> None:
-            hidden = self._forward(self._inputs.batch(shape)[0], images)
-            self.kernels.take_rows(hidden, self._every_token[: shape.tokens], outgoing[: shape.tokens])
+            self._keep_rows(self._forward(self._inputs.batch(shape)[0], images), outgoing)
 
         self._recorder_for(images).run(("body", shape), plan.num_tokens, body)
         self._stages.send_on(outgoing[: plan.num_tokens])

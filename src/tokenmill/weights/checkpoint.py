@@ -80,8 +80,8 @@ class Checkpoint(ABC):
         self.close(complete=error_type is None)
 
 
-def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
-    """Downloads the weights if need be."""
+def open_checkpoint(config: EngineConfig, device: torch.device, *, quiet: bool = False) -> Checkpoint:
+    """Downloads the weights if need be. With `quiet` it shows no progress bar, whatever the arguments say."""
     if config.args.load_format == "dummy":
         return _DummyCheckpoint(config.model, device)
     (tensors, homes), quantisation = _gather(config), config.model.quantisation
@@ -95,7 +95,8 @@ def open_checkpoint(config: EngineConfig, device: torch.device) -> Checkpoint:
             else 'take the memory of unquantised ones; quantization="int8" halves that',
         )
     uploader = Uploader(homes, device) if _needs_upload(device) else None
-    return _StoredCheckpoint(config, tensors, MappedPages(set(homes.values()), tensors.values()), device, uploader)
+    pages = MappedPages(set(homes.values()), tensors.values())
+    return _StoredCheckpoint(config, tensors, pages, device, uploader, config.args.use_tqdm_on_load and not quiet)
 
 
 def map_checkpoint(config: EngineConfig) -> dict[str, torch.Tensor]:
@@ -138,6 +139,7 @@ class _StoredCheckpoint(Checkpoint):
         pages: MappedPages,
         device: torch.device,
         uploader: Uploader | None,
+        shows_progress: bool,
     ) -> None:
         self.device = device
         self.names = frozenset(tensors)
@@ -150,7 +152,7 @@ class _StoredCheckpoint(Checkpoint):
         self._unread = {name for name in tensors if not (self._quantisation and name.endswith(readers.UNUSED))}
         total_bytes = sum(tensors[name].nbytes for name in self._unread)
         self._progress = progress_bar(
-            total=total_bytes, description="Loading weights", unit="B", enabled=config.args.use_tqdm_on_load
+            total=total_bytes, description="Loading weights", unit="B", enabled=shows_progress
         )
 
     def read(self, name: str, shape: Sequence[int], rows: range | None = None) -> torch.Tensor:

@@ -1,9 +1,7 @@
 """From an adapter's files to factors that a slot can take, or to the reason why it cannot be applied whole."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,8 +28,7 @@ class AdapterReader:
 
     def __init__(self, config: EngineConfig, bank: AdapterBank, merged: Adapter | None) -> None:
         """`merged` is the adapter that is part of the base, where the model was one."""
-        self._config = replace(config, args=copy.copy(config.args))
-        self._config.args.use_tqdm_on_load = False
+        self._config = config
         self._bank = bank
         self._merged = merged
         names = [name for name in config.files.names if name.endswith((".safetensors", ".bin"))]
@@ -103,7 +100,7 @@ class AdapterReader:
         needs = f"The adapter {adapter.source!r} must be checked against the weights of {source!r}"
         if stamp(self._base_paths) != self._base_stamp:
             raise ModelError(f"{needs}, whose files have changed since they were loaded; start the engine again.")
-        with open_checkpoint(self._config, _CPU) as stored:
+        with open_checkpoint(self._config, _CPU, quiet=True) as stored:
             checkpoint = unwrapped(stored, source) if self._merged is None else MergedCheckpoint(stored, self._merged)
             yield BaseWeights(checkpoint, self._bank, _CPU)
         if self._is_base_replaced:  # asked last, since the step loop's thread may have replaced them meanwhile

@@ -17,8 +17,8 @@ class Claim:
 
 
 class RankAdapters:
-    def __init__(self, crew: Crew, timeout_seconds: float) -> None:
-        self._crew, self._timeout_seconds = crew, timeout_seconds
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
 
     def supply(self, own_digest: bytes | None) -> AdapterSupply:
         if own_digest is None:
@@ -29,11 +29,9 @@ class RankAdapters:
         self._crew.tell(messages.FillSlot(slot, None if claim is None else claim.number))
 
     def read(self, files: AdapterFiles) -> tuple[Accepted, Claim]:
-        crew, remedy = self._crew, "if it needs longer, raise distributed_timeout_seconds"
-        mailbox = crew.ask(lambda number: messages.ReadAdapter(number, files))
-        answers = crew.answers(mailbox, crew.size, "Reading an adapter", self._timeout_seconds, remedy)
+        answers = self._crew.ask_all("Reading an adapter", lambda number: messages.ReadAdapter(number, files))
         claim = Claim(answers[0].number)
-        weakref.finalize(claim, crew.tell, messages.DropAdapter(claim.number))
+        weakref.finalize(claim, self._crew.tell, messages.DropAdapter(claim.number))
         outcomes: list[link.AdapterLoaded] = [answer.outcome for answer in answers]
         digest = outcomes[0].digest
         if digest is None or any(each.digest != digest for each in outcomes):

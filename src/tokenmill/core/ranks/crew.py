@@ -27,6 +27,7 @@ TICK_SECONDS = 0.1
 BLAME_SECONDS = 1.0  # how long a rank's failure in a collective waits for another's that would explain it
 
 Mailbox: TypeAlias = "SimpleQueue[Any]"  # of the answers to one question
+Asking: TypeAlias = Callable[[int], messages.Order | list[messages.Order]]  # from a question's number to its messages
 
 
 @dataclass
@@ -41,9 +42,10 @@ class _Member:
 class Crew:
     """Threads of its own do all the reading and writing, so a Ctrl-C in a caller never leaves half a message."""
 
-    def __init__(self, placement: Placement, silence_seconds: float) -> None:
+    def __init__(self, placement: Placement, silence_seconds: float, timeout_seconds: float) -> None:
         self.size = len(placement.ranks)
         self.silence_seconds = silence_seconds  # without a pulse, after which a rank counts as frozen
+        self._timeout_seconds = timeout_seconds  # for `ask_all`
         self._members = [_Member(f"Rank {at} ({rank.whereabouts})", rank) for at, rank in enumerate(placement.ranks)]
         self._end_processes, self._owner = placement.end, os.getpid()
         self._failure: TokenmillError | None = None
@@ -61,7 +63,7 @@ class Crew:
         """Any thread may call it, and so may a finalizer."""
         self._outbox.put([link.frame(order)] * self.size)
 
-    def ask(self, question: Callable[[int], messages.Order | list[messages.Order]]) -> Mailbox:
+    def ask(self, question: Asking) -> Mailbox:
         """`question` gets its number, and makes one message for all ranks or one for each."""
         self.check()
         number = next(self._numbers)
@@ -71,6 +73,11 @@ class Crew:
         else:
             self.tell(asked)
         return mailbox
+
+    def ask_all(self, task: str, question: Asking) -> list[Any]:
+        """Waits for an answer from every rank."""
+        remedy = "if it needs longer, raise distributed_timeout_seconds"
+        return self.answers(self.ask(question), self.size, task, self._timeout_seconds, remedy)
 
     def answers(self, mailbox: Mailbox, count: int, task: str, seconds: float, remedy: str) -> list[Any]:
         answers: list[Any] = []

@@ -6,11 +6,10 @@ from tokenmill.core.ranks.crew import Crew
 
 
 class RankKeeper:
-    def __init__(self, crew: Crew, timeout_seconds: float) -> None:
-        self._crew, self._timeout_seconds = crew, timeout_seconds
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
 
     def obey(self, order: upkeep.Order) -> upkeep.Outcome:
-        crew, remedy = self._crew, "if it needs longer, raise distributed_timeout_seconds"
-        mailbox = crew.ask(lambda number: messages.Keep(number, upkeep.sendable(order)))
-        answers = crew.answers(mailbox, crew.size, "Changing the ranks' memory", self._timeout_seconds, remedy)
+        sendable = upkeep.sendable(order)
+        answers = self._crew.ask_all("Changing the ranks' memory", lambda number: messages.Keep(number, sendable))
         return upkeep.Outcome.of_all([answer.outcome for answer in answers])

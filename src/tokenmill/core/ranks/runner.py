@@ -84,20 +84,19 @@ class _Begun:
 def start_ranks(config: EngineConfig) -> Started:
     stall_seconds = seconds_setting("ENGINE_ITERATION_TIMEOUT_S")
     placement = _place(config)
-    crew = Crew(placement, SILENCE_AT_START_SECONDS)
+    crew = Crew(placement, SILENCE_AT_START_SECONDS, config.args.distributed_timeout_seconds)
     try:
         loaded = _load(crew, placement, config)
     except BaseException:
         crew.close()
         raise
     crew.silence_seconds = stall_seconds or SILENCE_SECONDS
-    ready, adapters = loaded.ready, None
-    if ready.limits.num_adapter_slots:
-        adapters = RankAdapters(crew, config.args.distributed_timeout_seconds).supply(loaded.own_adapter)
+    ready = loaded.ready
+    adapters = RankAdapters(crew).supply(loaded.own_adapter) if ready.limits.num_adapter_slots else None
     first_of_last_stage = crew.size - config.args.tensor_parallel_size
     step_seconds = stall_seconds or link.STALL_SECONDS[ready.device]
     runner = RankRunner(crew, step_seconds, first_of_last_stage, config.model.vocab_size)
-    keeper = RankKeeper(crew, config.args.distributed_timeout_seconds)
+    keeper = RankKeeper(crew)
     return Started(runner, ready.limits, ready.device, ready.dtype, crew.close, adapters, None, crew.check, keeper)
 
 
@@ -110,20 +109,13 @@ def _place(config: EngineConfig) -> Placement:
 
 
 def _load(crew: Crew, placement: Placement, config: EngineConfig) -> messages.Loaded:
-    def answers(task: str, mailbox: Mailbox) -> list[Any]:
-        seconds, remedy = (
-            config.args.distributed_timeout_seconds,
-            "if it needs longer, raise distributed_timeout_seconds",
-        )
-        return crew.answers(mailbox, crew.size, task, seconds, remedy)
-
     def assign(number: int) -> list[messages.Order]:
         settings, ranks = link.Start.of(config), enumerate(placement.ranks)
         return [messages.Assign(number, settings, at, rank.seat, placement.host) for at, rank in ranks]
 
-    port = max(each.port or 0 for each in answers("Starting the ranks", crew.ask(assign)))
-    answers("Connecting the ranks", crew.ask(lambda number: messages.Meet(number, port)))
-    all_loaded: list[messages.Loaded] = answers("Loading the model", crew.ask(messages.Load))
+    port = max(each.port or 0 for each in crew.ask_all("Starting the ranks", assign))
+    crew.ask_all("Connecting the ranks", lambda number: messages.Meet(number, port))
+    all_loaded: list[messages.Loaded] = crew.ask_all("Loading the model", messages.Load)
     if any(each != all_loaded[0] for each in all_loaded):
         raise DeviceError(
             "The ranks chose different settings, since their devices or files differ; give them the same files, "

@@ -56,7 +56,6 @@ class FolderLoader:
 
     def _config_of(self, order: LoadFolder) -> EngineConfig:
         args = copy.copy(self._config.args)
-        args.use_tqdm_on_load = False
         args.load_format = "auto" if args.load_format == "dummy" else args.load_format
         return replace(self._config, args=args, files=order.files, adapter=order.adapter)
 
@@ -99,7 +98,7 @@ class FolderLoader:
     def _as_stored(self, config: EngineConfig, replacer: Replacer) -> Iterator[dict[Recipe, Checkpoint]]:
         """Codes and adapters go through the readers that a start uses."""
         source = config.files.source
-        with open_checkpoint(config, self._device) as stored:
+        with open_checkpoint(config, self._device, quiet=True) as stored:
             merged = None
             if config.adapter is not None:
                 merged = MergedCheckpoint(stored, read_adapter(config.adapter).without_idle(config.model.cache_owners))

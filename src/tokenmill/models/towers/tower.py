@@ -1,8 +1,7 @@
 """Builds a tower with no weights, and fills it from the model's checkpoint."""
 
-import copy
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -66,10 +65,8 @@ def empty_tower(vision: VisionConfig) -> tuple[Parts, int]:
 def load_tower(config: EngineConfig, kernels: Kernels, ledger: Ledger) -> Tower:
     assert config.vision is not None
     parts, bytes_per_token = empty_tower(config.vision)
-    args = copy.copy(config.args)
-    args.use_tqdm_on_load = False
     with (
-        open_checkpoint(replace(config, args=args), torch.device("cpu")) as stored,
+        open_checkpoint(config, torch.device("cpu"), quiet=True) as stored,
         NotedCheckpoint(stored, ledger) as checkpoint,
     ):
         for name, module in parts.modules.items():
