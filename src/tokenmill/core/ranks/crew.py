@@ -93,7 +93,8 @@ class Crew:
 
     def check(self) -> None:
         if self._failure is not None:
-            raise copy(self._failure)
+            with self._ending:  # whoever hears of it may start another engine, which needs the ranks' memory
+                raise copy(self._failure)
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # a fork has no say
