@@ -10,7 +10,8 @@ import subprocess
 import pytest
 
 from tests.server.running import Server, eventually, mishap
-from tokenmill.server import page
+from tokenmill.config.server_options import ServerArgs
+from tokenmill.server import listener, page
 from tokenmill.server.routes import all_routes
 
 PATH, BODY = "/v1/completions", {"prompt": [69], "max_tokens": 2}
@@ -138,6 +139,15 @@ def test_a_unix_socket_is_reused_after_a_kill_and_never_taken_from_a_live_server
     assert second.url and status() == 200
     second.process.terminate()
     assert second.wait() == 0 and not path.exists()
+
+
+def test_a_unix_socket_is_not_taken_from_a_server_that_is_still_loading(tmp_path_factory):
+    path = tmp_path_factory.mktemp("uds") / "s"
+    args = ServerArgs(uds=str(path))
+    with listener.claim(args):
+        with pytest.raises(ValueError, match="choose another --uds"), listener.claim(args):
+            pass
+        assert path.is_socket()
 
 
 MIDDLEWARE = """

@@ -58,7 +58,8 @@ def _bind_port(host: str, port: int) -> socket.socket:
 
 def _bind_file(path: Path) -> socket.socket:
     if path.is_socket():
-        with socket.socket(socket.AF_UNIX) as probe:
+        # A server that is still loading refuses a stream too. To a datagram, any live one is of the wrong type instead.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             if probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by a server that was killed
                 path.unlink()
     listener = socket.socket(socket.AF_UNIX)
