@@ -5,7 +5,7 @@ import signal
 import time
 
 from tokenmill import parallel
-from tokenmill.core import loading
+from tokenmill.core import startup
 from tokenmill.runner.runner import Runner
 
 
@@ -41,7 +41,7 @@ def while_meeting(mishap):
 
 
 def while_loading(mishap):
-    _before(loading, "load", mishap)
+    _before(startup, "load", mishap)
 
 
 def at_the_third_step(mishap):
