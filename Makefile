@@ -16,13 +16,17 @@ BUILD_INPUTS := pyproject.toml setup.py src/tokenmill/kernels/cpu/variants.py \
 	$(wildcard src/tokenmill/kernels/cpu/native/*.[ch])
 
 .PHONY: run test lint format docs surface test-cards test-neon test-batch test-soak soak test-ray test-training test-doctor test-deploy test-programs test-oldest
-.PHONY: test-asan test-sanitizer test-lies fuzz
+.PHONY: test-slow test-asan test-sanitizer test-lies fuzz
 
 run: $(VENV)/.installed
 	$(BIN)/python tools/first_run.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(PYTEST_ARGS)
+
+# The rest of the suite: Triton's interpreter, the chat page in a browser, and the longest tests of processes.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

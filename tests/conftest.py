@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -11,6 +12,9 @@ from tokenmill.config.host import nvidia_card_visible
 
 if not nvidia_card_visible():  # before any test module brings Triton in, as sentence-transformers does
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell ignores Ctrl-C for what it runs in the background, children included, and many tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish() -> None:

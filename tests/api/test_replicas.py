@@ -145,6 +145,7 @@ def test_async_requests_can_be_pinned_and_avoid_a_replica_that_died_between_loop
     engine.shutdown()
 
 
+@pytest.mark.slow
 def test_real_replicas_give_one_replicas_tokens_with_adapters_and_drafts(tmp_path):
     from tests.adapters import write_adapter
     from tests.checkpoints import tiny_checkpoint

@@ -234,6 +234,7 @@ def test_without_a_tower_text_is_served_and_images_are_refused(seeing, start, mo
     assert options or any(line.startswith("Only text is served") for line in log_lines)
 
 
+@pytest.mark.slow
 def test_an_engine_in_its_own_process_with_two_shards(seeing):
     model = seeing("gemma4_ahead")
     args = AsyncEngineArgs(model.folder, device="cpu", dtype="float32", tensor_parallel_size=2, max_num_seqs=4)

@@ -42,6 +42,7 @@ def test_the_example_matches_transformers(make_llm, granite, example, as_object)
     assert worst_error(make_llm(granite, **NATIVE), load_oracle(granite)) < 1e-3
 
 
+@pytest.mark.slow
 def test_an_entry_point_reaches_ranks_that_never_saw_it_registered(make_llm, device, granite, tmp_path, monkeypatch):
     (package := tmp_path / "mine-1.0.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")

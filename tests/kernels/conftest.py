@@ -18,7 +18,8 @@ def _paths():
     if torch.cuda.is_available():
         paths += [("cuda", BF16), ("cuda", FP16), ("triton", FP32), ("l4", BF16), ("t4", FP16)]
     elif find_spec("triton"):
-        paths += [("interpreter", FP16), ("interpreter", FP32)]  # it multiplies bfloat16 wrongly
+        # The interpreter multiplies bfloat16 wrongly.
+        paths += [pytest.param(("interpreter", dtype), marks=pytest.mark.slow) for dtype in (FP16, FP32)]
     return paths
 
 

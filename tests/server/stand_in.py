@@ -25,8 +25,9 @@ MISHAPS = {
     "raise": 0.22,
     "hang": 0.33,
     "slow": 0.44,
+    "crawl": 0.55,
 }  # the bias on token 0; each begins at the third token
-SLOW_STEP_SECONDS = 0.02
+PAUSE_SECONDS = {MISHAPS["slow"]: 0.02, MISHAPS["crawl"]: 0.2, MISHAPS["hang"]: 3600}  # of each step
 
 
 def say(text):
@@ -101,8 +102,8 @@ class Parrot:
             return NO_TOKEN
         if mishap == MISHAPS["raise"]:
             raise RuntimeError("the card fell off the bus")
-        if mishap in (MISHAPS["hang"], MISHAPS["slow"]):
-            self._pause = 3600 if mishap == MISHAPS["hang"] else SLOW_STEP_SECONDS
+        if mishap in PAUSE_SECONDS:
+            self._pause = PAUSE_SECONDS[mishap]
         if script := self.scripts.of(job):
             return script[min(index, len(script) - 1)]
         return job.prompt_token_ids[index % len(job.prompt_token_ids)]

@@ -139,6 +139,7 @@ def test_nan_logits_fail_their_request_alone(server):
         assert b'"finish_reason":"length"' in neighbour.read()
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(start_server, tmp_path):
     pytest.importorskip("schemathesis")
     server = start_server(environment={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})

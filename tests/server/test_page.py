@@ -13,6 +13,7 @@ from tokenmill.server.page import PATHS
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
+pytestmark = pytest.mark.slow
 
 # With these the browser contacts nothing but the server under test.
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"

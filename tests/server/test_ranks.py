@@ -12,7 +12,7 @@ from tests.core.oracle import load_oracle, oracle_logits
 from tests.process_tree import children, is_running, listening_addresses
 from tests.server.running import Server, eventually
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 PROMPT = [5, 9, 200, 31]
 SCRIPT = """
 import resource, sys, time

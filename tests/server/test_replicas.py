@@ -82,7 +82,7 @@ def test_replicas_are_lost_one_by_one_and_the_server_with_the_last(start_server)
     pids = server.replica_pids(4)
     with server.open(PATH, SLOW | mishap("hang"), on(0)):  # its client gives up before the watchdog does
         eventually(lambda: server.metric("vllm:generation_tokens_total") == 2)
-    with server.open(PATH, SLOW, on(3)) as bystander, ThreadPoolExecutor(1) as pool:
+    with server.open(PATH, SLOW | mishap("crawl"), on(3)) as bystander, ThreadPoolExecutor(1) as pool:
         raised = server.ask(PATH, SLOW | {"stream": False} | mishap("raise"), on(1))
         assert raised.status == 503 and re.match("Replica 1 .* fell off the bus", raised.json()["error"]["message"])
         killed = pool.submit(server.ask, PATH, SLOW, on(2))

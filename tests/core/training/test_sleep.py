@@ -23,6 +23,7 @@ def used_mib(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_goes_back_and_stays_flat(make_llm, device, tmp_path):
     config = tiny_model("llama").config
     config.update({"intermediate_size": 32768, "head_dim": 256, "num_key_value_heads": 6})
