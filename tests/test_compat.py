@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 import socket
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from tests.text import vocabularies
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.compat.awaitable import awaitable
 from tokenmill.compat.weight_transfer.nccl_common import trainer_init
+from tokenmill.distributed import cleanup_dist_env_and_memory
 from tokenmill.renderers.hf import resolve_chat_template
 from tokenmill.tokenizers import get_tokenizer
 from tokenmill.utils import FlexibleArgumentParser
@@ -87,3 +89,13 @@ def test_a_trainers_way_to_the_weights(tmp_path):
     assert output.outputs[0].cumulative_logprob == pytest.approx(-math.log(VOCAB_SIZE))
     with pytest.raises(AttributeError, match="no 'named_parameters' here"):
         model.named_parameters()
+
+
+def test_a_scripts_way_to_free_an_engine(tmp_path):
+    llm = LLM(tiny_checkpoint("llama", tmp_path), skip_tokenizer_init=True, dtype="float32", device="cpu")
+    engine, llm.cycle = weakref.ref(llm.llm_engine), llm
+    del llm.llm_engine.model_executor.driver_worker
+    del llm.llm_engine.model_executor
+    del llm
+    cleanup_dist_env_and_memory()
+    assert engine() is None

@@ -17,8 +17,10 @@ VLLM_PATHS = {
     "tokenmill.beam_search": "BeamSearchOutput BeamSearchSequence",
     "tokenmill.config": "PoolerConfig",
     "tokenmill.config.pooler": "PoolerConfig",
-    "tokenmill.distributed": "destroy_distributed_environment destroy_model_parallel",
-    "tokenmill.distributed.parallel_state": "destroy_distributed_environment destroy_model_parallel",
+    "tokenmill.distributed": """cleanup_dist_env_and_memory destroy_distributed_environment
+        destroy_model_parallel""",
+    "tokenmill.distributed.parallel_state": """cleanup_dist_env_and_memory destroy_distributed_environment
+        destroy_model_parallel""",
     "tokenmill.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "tokenmill.engine.async_llm_engine": "AsyncLLMEngine",
     "tokenmill.engine.llm_engine": "LLMEngine",

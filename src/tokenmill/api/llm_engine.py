@@ -137,6 +137,10 @@ class LLMEngine(TrainingMethods):
         """Only as a way to `load_weights`, for trainers that take it."""
         return Executor(self.load_weights)
 
+    @model_executor.deleter
+    def model_executor(self) -> None:
+        """Scripts delete it before the engine. The memory returns with the engine."""
+
     def get_supported_tasks(self) -> tuple[str, ...]:
         pooler = self._local.config.model.pooler
         return ("generate",) if pooler is None else pooler.tasks

@@ -16,6 +16,10 @@ class Executor:
     def driver_worker(self) -> "Executor":
         return self
 
+    @driver_worker.deleter
+    def driver_worker(self) -> None:
+        """Scripts delete a link of the chain before the engine. The memory returns with the engine."""
+
     worker = model_runner = model = driver_worker
 
     def load_weights(self, weights: Weights) -> set[str]:

@@ -1,5 +1,6 @@
 """Small things that scripts import from vLLM."""
 
+import gc
 import logging
 import socket
 import uuid
@@ -44,3 +45,8 @@ def destroy_model_parallel() -> None:
 
 def destroy_distributed_environment() -> None:
     """Ranks are processes of their own, so any process group in this one is the script's, and is left alone."""
+
+
+def cleanup_dist_env_and_memory() -> None:
+    """Frees an engine that was deleted, but that a cycle of references still holds."""
+    gc.collect()

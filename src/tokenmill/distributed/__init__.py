@@ -1,5 +1,9 @@
 """vLLM's `vllm.distributed`."""
 
-from tokenmill.compat.helpers import destroy_distributed_environment, destroy_model_parallel
+from tokenmill.compat.helpers import (
+    cleanup_dist_env_and_memory,
+    destroy_distributed_environment,
+    destroy_model_parallel,
+)
 
-__all__ = ["destroy_distributed_environment", "destroy_model_parallel"]
+__all__ = ["cleanup_dist_env_and_memory", "destroy_distributed_environment", "destroy_model_parallel"]
