@@ -45,7 +45,7 @@ def test_other_paths_and_methods_get_the_error_shape(server):
     assert server.ask("/reset_prefix_cache", method="POST").status == 404
 
 
-def test_developer_mode_can_empty_the_prefix_cache(start_server):
+def test_developer_mode_empties_the_prefix_cache_and_refuses_stray_settings(start_server):
     server = start_server("--enable-prompt-tokens-details", environment={"VLLM_SERVER_DEV_MODE": "1"})
 
     def cached():
@@ -54,3 +54,8 @@ def test_developer_mode_can_empty_the_prefix_cache(start_server):
     assert (cached(), cached()) == ({"cached_tokens": 0}, {"cached_tokens": 16})
     assert server.ask("/reset_prefix_cache", method="POST").json() == {"success": True}
     assert cached() == {"cached_tokens": 0}
+
+    assert "as in ?level=2" in server.ask("/sleep", {"level": 2}).json()["error"]["message"]
+    assert "Did you mean 'tags'?" in server.ask("/wake_up?tag=weights", method="POST").json()["error"]["message"]
+    assert server.ask("/is_sleeping").json() == {"is_sleeping": False}
+    assert server.ask("/wake_up?tags=weights", {}).status == 200

@@ -35,7 +35,8 @@ class Replacer:
         if self._missing:
             return (
                 f"The model lacks {self.inventory.name_some(self._missing)}, after sleep(level=2) or a replacement "
-                "that broke off; pass the tensors, or the model's folder, to load_weights."
+                "that broke off; pass the tensors, or the model's folder, to load_weights, or call "
+                "collective_rpc with the method reload_weights."
             )
         for recipe, pieces in self._waiting.items():
             if not (_can_keep_parts(recipe) or self._is_complete(recipe, pieces)):

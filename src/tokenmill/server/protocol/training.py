@@ -1,12 +1,13 @@
 """/sleep, /wake_up, /is_sleeping and /collective_rpc"""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from typing import Any, Literal
 
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenmill import checks
 from tokenmill.api.upkeep import orders
 from tokenmill.config.parallel import num_ranks
 from tokenmill.errors import CapacityError, ModelError
@@ -35,12 +36,14 @@ class Sleeping(Struct):
 
 
 async def sleep(service: Service, request: Request) -> Response:
+    await _refuse_other_settings(request, SLEEP_QUERY, "?level=2&mode=wait")
     level, mode = request.query_params.get("level", "1"), request.query_params.get("mode", "abort")
     await _needing_memory(service.engine.upkeep.sleep({"1": 1, "2": 2}.get(level, level), mode))
     return Response()
 
 
 async def wake_up(service: Service, request: Request) -> Response:
+    await _refuse_other_settings(request, WAKE_QUERY, "?tags=weights")
     await _needing_memory(service.engine.upkeep.wake_up(request.query_params.getlist("tags")))
     return Response()
 
@@ -57,6 +60,16 @@ async def collective_rpc(service: Service, request: Request) -> Response:
     except ModelError as error:
         raise ApiError(400, str(error), parameter="weights_path") from None
     return json_response(RpcResults([None] * num_ranks(config.args)))
+
+
+async def _refuse_other_settings(request: Request, known: Collection[str], example: str) -> None:
+    """Each setting has a default, so one that is misspelt or in the body would leave a trainer without its memory."""
+    for name in request.query_params:
+        if name not in known:
+            raise checks.unknown_name(name, "a parameter of this route", known)
+    async for piece in request.stream():
+        if piece.strip() not in (b"", b"{}"):
+            raise ApiError(400, f"This route takes no body. Put its settings in the URL, as in {example}.")
 
 
 async def _needing_memory(work: Awaitable[None]) -> None:
