@@ -4,6 +4,7 @@ import difflib
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 from tokenmill.errors import ValidationError
@@ -12,9 +13,15 @@ INT32_MAX = 2**31 - 1
 
 
 def refusal(name: str, requirement: str, value: object) -> ValidationError:
-    too_wide_to_print = isinstance(value, int) and value.bit_length() > 128
-    shown = "a number that large" if too_wide_to_print else one_line(reprlib.repr(value))
-    return ValidationError(f"{name} must be {requirement}, not {shown}.", parameter=name)
+    return ValidationError(f"{name} must be {requirement}, not {_shown(value)}.", parameter=name)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a number that large"
+    if is_dataclass(value) and not isinstance(value, type):  # the two ends of its fields would say less
+        return f"an object of class {type(value).__name__}"
+    return one_line(reprlib.repr(value))
 
 
 def unknown_name(name: object, what: str, known: Collection[str]) -> ValidationError:

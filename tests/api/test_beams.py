@@ -52,5 +52,5 @@ def test_sequences_begin_with_the_prompt_and_keep_their_end_token(llm, engine):
     assert isinstance(best, BeamSearchSequence) and best.finish_reason == "stop"
     assert best.text == engine.tokenizer.decode([0]) + "Hello there" + engine.tokenizer.decode([1])
     assert best.cum_logprob == -sum(best.tokens[-len(best.logprobs) :])
-    with pytest.raises(ValidationError, match="BeamSearchParams"):
+    with pytest.raises(ValidationError, match="BeamSearchParams, not an object of class SamplingParams"):
         llm.beam_search(["Hello"], SamplingParams())

@@ -57,6 +57,7 @@ def test_a_broken_row_names_its_line_and_the_others_go_on_through_pipes(model):
         (f"[{good}]", None, "not a JSON object"),
         ('{"a":' * 100_000, None, "nests deeper"),
         (good.replace('"a"', "9" * 5000), None, "huge number"),
+        ('{"prompt": "a"}', None, "no custom_id. Give each row custom_id, method, url and body"),
         (good.replace('"x"', "7"), None, "custom_id must be a string"),
         (good.replace('"x"', '"\\udc00"'), None, "custom_id is not valid Unicode"),
         (good.replace('"a"', '"caf\udce9"'), "x", "Save the file as UTF-8"),

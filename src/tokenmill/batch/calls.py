@@ -54,7 +54,9 @@ class Call:
             fields = json.loads(text) if text.startswith("{") else None
             if fields is None:
                 raise ValidationError(f"The row is not a JSON object. Put one on each line, with {_KEYS}.")
-            self.custom_id = checks.text("custom_id", fields.get("custom_id"))
+            if "custom_id" not in fields:
+                raise ValidationError(f"The row has no custom_id. Give each row {_KEYS}.", parameter="custom_id")
+            self.custom_id = checks.text("custom_id", fields["custom_id"])
             return _path_of(fields), _dump(fields["body"]).encode(errors="surrogatepass")
         except RecursionError:
             raise ValidationError(f"The row nests deeper than the limit of {MAX_NESTING}. Flatten it.") from None
