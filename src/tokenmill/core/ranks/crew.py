@@ -94,7 +94,6 @@ class Crew:
     def check(self) -> None:
         if self._failure is not None:
             with self._ending:  # whoever hears of it may start another engine, which needs the ranks' memory
-                with self._ending:  # whoever hears of it may start another engine, which needs the ranks' memory
                 raise copy(self._failure)
 
     def close(self) -> None:
