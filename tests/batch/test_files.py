@@ -1,5 +1,6 @@
 """Everything that a job settles before it loads a model: its flags, its input, and what an earlier run has left."""
 
+import json
 import os
 import re
 import shlex
@@ -150,6 +151,14 @@ def test_a_change_after_the_kept_rows_is_named_and_the_draws_are_new(start, sour
         start("--resume", "--model", "/elsewhere/m")
     assert stop.value.args[0].seed != 0
     assert re.search("share a custom_id, such as lines 2 and 4.*only after the 1 rows", " ".join(log_lines))
+
+
+def test_a_setting_beside_the_body_gets_one_warning(start, source, log_lines):
+    write(source, [ROWS[0], *(json.dumps(json.loads(row) | {"max_tokens": 3}) for row in ROWS[1:])])
+    with pytest.raises(NeedsTheModel):
+        start()
+    (warning,) = [line for line in log_lines if "beside its body" in line]
+    assert warning.startswith("Line 2 has ['max_tokens']")
 
 
 def test_a_finished_job_needs_no_model(start, source, output, log_lines):

@@ -2,19 +2,17 @@
 
 import hashlib
 import os
-import sqlite3
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
 from tokenmill.batch import urls
 from tokenmill.batch.rows import Row, read_rows
+from tokenmill.batch.slips import warn_of_slips
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
@@ -37,10 +35,7 @@ class Source:
     def survey(self) -> None:
         """Gives `num_rows` and `digest` their values."""
         rows = self._counted()
-        try:
-            _warn_of_repeated_ids(rows)
-        except sqlite3.Error as error:
-            logger.warning("Repeated custom_ids cannot be looked for (%s); make room in TMPDIR.", error)
+        warn_of_slips(rows)
         for _ in rows:
             pass
 
@@ -116,28 +111,3 @@ def _stamp(file: BinaryIO) -> tuple[int, int]:
 def _unreadable(name: str, error: Exception) -> ValidationError:
     cause = getattr(error, "strerror", error)
     return ValidationError(f"The input {name} cannot be read ({cause}). Check -i.", parameter="input_file")
-
-
-class _Named(msgspec.Struct):
-    custom_id: str
-
-
-def _warn_of_repeated_ids(rows: Iterable[Row]) -> None:
-    """The ids go to a database on disk, so that memory does not grow with them."""
-    decode = msgspec.json.Decoder(_Named).decode
-
-    def ids() -> Iterator[tuple[str, int]]:
-        for row in rows:
-            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # it will be an error row
-                yield decode(row.text or "").custom_id, row.line
-
-    with closing(sqlite3.connect("")) as database:
-        database.execute("create table ids (id text, line integer)")
-        database.executemany("insert into ids values (?, ?)", ids())
-        repeats = "select min(line) as first, max(line) as last from ids group by id having count(*) > 1"
-        number, first, last = database.execute(f"select count(*), min(first), last from ({repeats})").fetchone()
-    if number:
-        logger.warning(
-            "Rows share a custom_id, such as lines %d and %d (%d ids in all). Each is answered; match them by order.",
-            *(first, last, number),
-        )
