@@ -32,6 +32,15 @@ def test_the_output_continues_the_prompt_at_every_cut(folder):
                     assert prompt_text + output == whole
 
 
+def test_a_character_that_the_prompt_leaves_unfinished_stays_out_of_other_text(tmp_path):
+    vocabularies.qwen(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    prompt = tokenizer.encode("a \U00010348", add_special_tokens=False)[:-1]
+    assert tokenizer.decode(prompt).endswith("\ufffd")
+    for text in ('{"a": 1}', "é", ""):
+        assert detokenize(tokenizer, prompt, tokenizer.encode(text, add_special_tokens=False)) == text
+
+
 def test_random_ids_decode_alike_even_where_they_are_not_text(tmp_path):
     vocabularies.qwen(tmp_path)
     tokenizer, rng = Tokenizer(tmp_path), random.Random(0)

@@ -6,6 +6,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _LONGEST_UNFINISHED_CHARACTER = 3  # in bytes, and so in tokens
+_CONTINUING_BYTES = range(0x80, 0xC0)
 
 
 class Detokenizer:
@@ -29,8 +30,10 @@ class Detokenizer:
         self._drop_space = tokenizer.drops_first_space and self._skipped_ids.issuperset(prompt_token_ids)
 
         self._decode = _Utf8Decoder(errors="replace").decode
-        # A prompt of token ids may end inside a character, which the output then completes.
-        self._decode(b"".join(map(self._token_bytes, prompt_token_ids[-_LONGEST_UNFINISHED_CHARACTER:])))
+        # A prompt of token ids may end inside a character. That is the output's only if the output goes on with it.
+        prompt = _Utf8Decoder(errors="replace")
+        prompt.decode(b"".join(map(self._token_bytes, prompt_token_ids[-_LONGEST_UNFINISHED_CHARACTER:])))
+        self._unfinished, _ = prompt.getstate()
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped_ids and token_id not in self._kept_ids:
@@ -42,6 +45,8 @@ class Detokenizer:
             self._previous_id = token_id
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
+        if self._unfinished and piece:
+            piece, self._unfinished = self._unfinished + piece if piece[0] in _CONTINUING_BYTES else piece, b""
         return self._decode(piece)
 
     def finish(self) -> str:
