@@ -33,7 +33,7 @@ def _ids_and_lines(rows: Iterable[Row]) -> Iterator[tuple[str, int]]:
             if not has_warned and "body" in fields and (stray := [key for key in fields if key not in _KEYS]):
                 has_warned = True
                 logger.warning(
-                    "Line %d has %s beside its body, which has no effect there or in a later row. Settings go in body.",
+                    "Line %d has %s beside its body. Such keys have no effect, in any row; put settings within body.",
                     *(row.line, reprlib.repr(stray)),
                 )
 
