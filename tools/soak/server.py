@@ -19,7 +19,7 @@ SETTLING_SECONDS = 10
 GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 # All that it may log once it serves.
 EXPECTED = re.compile(
-    r'.*"(GET|POST|DELETE) /\S* HTTP/1.1" (200|400|404|429|503)\b.*'
+    r'.*"(GET|POST|DELETE) /\S* HTTP/1.1" (200|400|404|429|499|503)\b.*'
     r"|tokenmill: (Engine \d+: Avg |SpecDecoding metrics|(Loaded|Unloaded) the adapter |Stopp).*"
 )
 
