@@ -8,6 +8,8 @@ PROGRAMS_VENV ?= .venv-programs
 PYTEST_ARGS ?=
 SOAK_ARGS ?=
 FUZZ_ARGS ?=
+CARDS ?= t4 a100 l4 h100 rtx5090
+NEON_TESTS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints/tested.txt
@@ -46,11 +48,11 @@ surface: $(VENV)/.installed
 
 # Compiles the GPU kernels for each card, with no GPU, and checks their shared memory.
 test-cards: $(VENV)/.installed-dev
-	printf '%s\n' t4 a100 l4 h100 rtx5090 | xargs -n 1 -P 2 $(BIN)/python -m tests.kernels.compile_for_card
+	printf '%s\n' $(CARDS) | xargs -n 1 -P 2 $(BIN)/python -m tests.kernels.compile_for_card
 
 # The C kernels for Arm, emulated. On Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 test-neon: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest tests/kernels/neon/under_qemu.py $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/kernels/neon/under_qemu.py -k "$(NEON_TESTS)" $(PYTEST_ARGS)
 
 # Batch jobs that are killed and resumed, long files, and real engines.
 test-batch: $(VENV)/.installed-dev
