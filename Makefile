@@ -26,7 +26,7 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(PYTEST_ARGS)
 
-# The rest of the suite: Triton's interpreter, the chat page in a browser, and the longest tests of processes.
+# The rest of the suite: real weights, Triton's interpreter, a browser, and the longest tests of servers.
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(PYTEST_ARGS)
 

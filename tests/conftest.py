@@ -17,6 +17,12 @@ if not nvidia_card_visible():  # before any test module brings Triton in, as sen
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    for item in items:
+        if {"smollm2", "gpt2"} & set(item.fixturenames):  # real weights
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish() -> None:
     """With a worker on every core, torch's own threads would only spin for each other."""
     if "PYTEST_XDIST_WORKER" in os.environ and "torch" in sys.modules:

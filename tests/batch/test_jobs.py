@@ -8,6 +8,8 @@ import subprocess
 import urllib.request
 from functools import partial
 
+import pytest
+
 from tests.batch.jobs import CHAT, assert_numbered, comparable, ended, numbered, read, row, run, started, write
 from tests.server.agents import NUMBERS, call
 from tests.server.running import Server, eventually, mishap
@@ -78,6 +80,7 @@ def test_a_broken_row_names_its_line_and_the_others_go_on_through_pipes(model):
     assert len({each["id"] for each in results}) == len(results)
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_full_disk_and_a_dead_engine(model, source, output):
     rows = numbered(200)
     write(source, [*rows[:100], numbered(101, **mishap("raise"))[100], *rows[101:]])

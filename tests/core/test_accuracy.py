@@ -104,6 +104,7 @@ def test_float32_matches_transformers(make_llm, tmp_path, variant):
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2"])
+@pytest.mark.slow
 def test_float32_matches_transformers_on_real_weights(request, name):
     model = request.getfixturevalue(name)
     llm = LLM(model, dtype="float32", device="cpu", max_num_batched_tokens=23, num_gpu_blocks_override=7)

@@ -96,6 +96,7 @@ def test_as_target_and_as_draft_model(make_llm, olmo2, tmp_path):
     assert_greedy(eager(folder), llm.generate(random_prompts([30, 4]), GREEDY))
 
 
+@pytest.mark.slow
 def test_in_the_engines_own_process(olmo2, device):
     async def last_output():
         return [output async for output in engine.generate(random_prompts([9])[0], GREEDY, "one")][-1:]

@@ -249,6 +249,7 @@ def test_an_engine_in_its_own_process_with_two_shards(seeing):
         engine.shutdown()
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_a_photo_as_transformers_does(device):
     name = downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
     parts = [{"type": "image", "image": WIDE}, {"type": "text", "text": "What is this?"}]

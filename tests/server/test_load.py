@@ -11,6 +11,8 @@ import pytest
 from tests.server.running import PATIENCE_SECONDS, eventually, mishap
 from tokenmill.server.bodies import compute
 
+pytestmark = pytest.mark.slow
+
 PATH = "/v1/completions"
 QUICK = {"prompt": [69], "max_tokens": 2}
 ENDLESS = {"prompt": [69], "max_tokens": 99_000} | mishap("slow")  # half an hour

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 import pytest
 
 from tests.server.running import Server, eventually, mishap
-from tests.server.test_lifetime import PATH, SLOW, events, has_ended, last_line, pytestmark
+from tests.server.test_lifetime import PATH, SLOW, events, has_ended, last_line
+from tests.server.test_lifetime import pytestmark as needs_proc
 from tests.server.test_metrics import PROMETHEUS_ACCEPTS, families
 
-__all__ = ["pytestmark"]
+pytestmark = [needs_proc, pytest.mark.slow]
 QUICK = {"prompt": [69], "max_tokens": 2}
 
 

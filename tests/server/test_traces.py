@@ -15,6 +15,7 @@ from tests.server.running import eventually, mishap
 grpc = pytest.importorskip("grpc")
 messages = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
 services = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc")
+pytestmark = pytest.mark.slow
 
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 HTTP = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}

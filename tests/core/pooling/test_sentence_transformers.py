@@ -83,6 +83,7 @@ def test_modules_that_no_embedder_has_are_refused(from_text, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+@pytest.mark.slow
 def test_real_embeddings_and_their_cosines(from_text, name):
     llm = from_text(downloaded(name))
     expected = st.SentenceTransformer(name, device="cpu").encode(SENTENCES)
@@ -90,6 +91,7 @@ def test_real_embeddings_and_their_cosines(from_text, name):
     assert_close(llm.score(SENTENCES[0], SENTENCES[1:4]), expected[1:4] @ expected[0])
 
 
+@pytest.mark.slow
 def test_a_real_cross_encoder(from_text):
     name = downloaded("cross-encoder/ms-marco-MiniLM-L6-v2")
     expected = st.CrossEncoder(name, device="cpu").predict([(SENTENCES[0], each) for each in SENTENCES])
