@@ -67,7 +67,7 @@ class Launcher:
     @contextmanager
     def started(self, options, environment):
         options = OPTIONS | {"model": str(self._folder), "max_model_len": self._model.max_model_len} | options
-        options |= self._model.options
+        options |= self._model.options | (self._model.vllm_options if self._engine == "vllm" else {})
         if options["load_format"] != "dummy" and not (self._folder / random_weights.INDEX).exists():
             random_weights.write(self._folder)
         environment = {"HF_HUB_OFFLINE": "1"} | environment

@@ -18,6 +18,7 @@ class Model:
     max_model_len: int  # one for all its rows, since vLLM compiles again for each
     weight_bytes: float = 2
     options: dict = field(default_factory=dict)  # for both engines
+    vllm_options: dict = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,9 +161,22 @@ QWEN = Model("qwen3-0.6b", "Qwen3-0.6B", 40960)
 LLAMA_INT4 = Model("llama3-8b-int4", "Llama-3-8B, 4-bit", 8192, weight_bytes=1 / 2 + 2 / 128)
 LLAMA_FP8 = Model("llama3-8b-fp8", "Llama-3-8B, FP8", 8192, weight_bytes=1)
 QWEN_EXPERTS = Model("qwen3-30b-a3b", "Qwen3-30B-A3B", 4096)
-QWEN_HYBRID = Model("qwen3.5", "Qwen3.5, 9B", 4096, options={"language_model_only": True})
-# transformers drops that entry as it reads the config, and vLLM would then build narrower heads.
-GEMMA = Model("gemma4", "Gemma 4, 5B", 4096, options={"hf_overrides": {"global_head_dim": 512}})
+# For these two, vLLM runs its own Triton kernels, as its defaults need FlashInfer and the CuTe DSL.
+QWEN_HYBRID = Model(
+    "qwen3.5",
+    "Qwen3.5, 9B",
+    4096,
+    options={"language_model_only": True},
+    vllm_options={"gdn_prefill_backend": "triton"},
+)
+GEMMA = Model(
+    "gemma4",
+    "Gemma 4, 5B",
+    4096,
+    # transformers drops that entry as it reads the config, and vLLM would then build narrower heads.
+    options={"hf_overrides": {"global_head_dim": 512}},
+    vllm_options={"attention_backend": "TRITON_ATTN"},
+)
 
 DEFAULT = Variant("default", "")
 TOP_P = Variant("top-p", "temperature 0.8, `top_p` 0.95", sampling={"temperature": 0.8, "top_p": 0.95})
