@@ -94,3 +94,13 @@ def test_at_a_terminal_chat_outlives_ctrl_c_and_a_refused_message(model, engine,
 def test_generate_refuses_replicas(model, capsys):
     assert main(["generate", model, "One", "-dp", "2"]) == 1
     assert "Drop --data-parallel-size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["generate", "Hello"], ["serve", "--host", "127.0.0.1", "--port", "0"]])
+def test_a_broken_torch_is_one_line_that_names_the_doctor(model, tmp_path, words):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-m", "tokenmill", words[0], model, *words[1:]]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert "libcudnn.so.9" in ended.stderr and "`tokenmill doctor`" in ended.stderr

@@ -2,17 +2,36 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 import tokenmill
 from tests.config.folders import refused, write_model
 from tokenmill.config.engine import resolve
+from tokenmill.config.environment import switch
 from tokenmill.config.options import EngineArgs
-from tokenmill.config.variables import ENGINE_VARIABLES, SERVER_VARIABLES, check_environment
+from tokenmill.config.variables import ENGINE_VARIABLES, SERVER_VARIABLES, SWITCHES, check_environment
+from tokenmill.errors import ValidationError
 
 
 def test_every_variable_that_is_read_is_listed():
     source = "".join(path.read_text(encoding="utf-8") for path in Path(tokenmill.__file__).parent.rglob("*.py"))
     read = set(re.findall(r'\b(?:setting|seconds_setting|switch)\("([A-Z_]+)"', source))
     assert read == (ENGINE_VARIABLES | SERVER_VARIABLES).keys() - {"NO_USAGE_STATS"}
+    assert set(re.findall(r'\bswitch\("([A-Z_]+)"', source)) == set(SWITCHES)
+
+
+@pytest.mark.parametrize(("word", "is_on"), [("1", True), (" True", True), ("2", True), ("n", False), ("OFF", False)])
+def test_the_words_of_a_switch(monkeypatch, word, is_on):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", word)
+    check_environment()
+    assert switch("SERVER_DEV_MODE") == is_on
+
+
+@pytest.mark.parametrize("word", ["none", "flase", '"0"'])
+def test_another_word_does_not_turn_a_switch_on(monkeypatch, word):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", word)
+    with pytest.raises(ValidationError, match=r"SERVER_DEV_MODE .* set it to 1 or 0"):
+        check_environment()
 
 
 def test_variables_with_no_effect_are_named_without_their_values(monkeypatch, log_lines):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tokenmill.errors import ValidationError
 
+_OFF, _ON = ("0", "false", "f", "no", "n", "off"), ("true", "t", "yes", "y", "on")
+
 
 def setting(name: str) -> str | None:
     """TOKENMILL_<name>, else VLLM_<name>. An empty variable counts as unset."""
@@ -15,7 +17,14 @@ def setting(name: str) -> str | None:
 
 def switch(name: str, *, default: bool = False) -> bool:
     value = setting(name)
-    return default if value is None else value.strip().lower() not in ("0", "false", "no", "off")
+    return default if value is None else value.strip().lower() not in _OFF
+
+
+def check_switch(name: str) -> None:
+    """Apart from `switch`, which an import calls, and an import must not fail."""
+    word = (setting(name) or "0").strip().lower()
+    if not (word.isdecimal() or word in _OFF + _ON):
+        raise ValidationError(f"TOKENMILL_{name} (or VLLM_) is {word!r}; set it to 1 or 0.")
 
 
 def cache_root() -> Path:

@@ -6,7 +6,7 @@ import re
 
 from tokenmill import logs
 from tokenmill.config import kinds
-from tokenmill.config.environment import setting
+from tokenmill.config.environment import check_switch, setting
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
@@ -37,6 +37,10 @@ SERVER_VARIABLES = {
     "ALLOW_RUNTIME_LORA_UPDATING": "`1` adds `POST /v1/load_lora_adapter` and `/v1/unload_lora_adapter`.",
     "SERVER_DEV_MODE": "`1` adds `POST /reset_prefix_cache` and the routes for [training loops](training.md).",
 }
+SWITCHES = (
+    *("CONFIGURE_LOGGING", "ALLOW_LONG_MAX_MODEL_LEN", "BATCH_INVARIANT", "USE_MODELSCOPE"),
+    *("ALLOW_RUNTIME_LORA_UPDATING", "SERVER_DEV_MODE"),
+)
 _PREFIXES = ("TOKENMILL_", "VLLM_")
 # Kubernetes sets these for a service called vllm or tokenmill.
 _SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
@@ -45,6 +49,8 @@ _SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w
 def check_environment() -> None:
     """Called where an engine is asked for, and so not again in the engine's own process."""
     logs.report_configuration()
+    for name in SWITCHES:
+        check_switch(name)
     known = ENGINE_VARIABLES | SERVER_VARIABLES
     idle = []
     for variable, value in sorted(os.environ.items()):

@@ -13,6 +13,7 @@ from tokenmill.config.parallel import has_ranks
 from tokenmill.config.pooler import Pooler
 from tokenmill.core.adapters.store import AdapterStore
 from tokenmill.core.guidance.guides import Guides
+from tokenmill.core.importing import import_torch
 from tokenmill.core.started import Started, Step
 from tokenmill.plan import DraftCounts, Job, Limits, Plan, Update
 from tokenmill.scheduler.beams.scheduler import BeamScheduler
@@ -29,6 +30,7 @@ def starter(args: EngineArgs) -> Callable[[EngineConfig], Started]:
         from tokenmill.core.ranks.runner import start_ranks
 
         return start_ranks
+    import_torch()
     from tokenmill.core.startup import start_runner
 
     return start_runner

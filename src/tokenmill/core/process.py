@@ -14,6 +14,7 @@ from importlib import import_module
 from tokenmill import link, processes
 from tokenmill.core.adapters.background import BackgroundLoads
 from tokenmill.core.engine import Engine
+from tokenmill.core.importing import import_torch
 from tokenmill.core.warm_up import warm_up
 from tokenmill.core.warm_up_pooling import warm_up_pooling
 from tokenmill.errors import EngineDeadError, TokenmillError
@@ -87,7 +88,8 @@ def _add(engine: Engine, command: link.Add, front: Front) -> None:
 
 def start(front: Front) -> Engine:
     while not isinstance(settings := next(front.commands(wait=True)), link.Start):
-        import_module("tokenmill.core.startup")  # and so torch, while the front is still finding the model
+        import_torch()  # while the front is still finding the model
+        import_module("tokenmill.core.startup")
     config = settings.config()
     tokenizer = Tokenizer(config.tokenizer_folder) if config.tokenizer_folder else None
     can_constrain = config.model.pooler is None and build_in_background(config, tokenizer)

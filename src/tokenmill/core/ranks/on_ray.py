@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -132,9 +133,18 @@ def _reserve(args: EngineArgs, undo: ExitStack) -> tuple[Any, dict[int, dict[str
         free = ray.available_resources().get(resource, 0)
         need = f"{count} ranks with {bundle[resource]:g} {resource} each, and the Ray cluster has {free:g} free"
         logger.warning("Waiting for room for %s.", need)
-        if not group.wait(args.distributed_timeout_seconds):
+        if not _is_placed_within(group, args.distributed_timeout_seconds):
             raise DeviceError(f"No room was found for {need}; add machines, or lower the parallel sizes.")
     return group, dict.fromkeys(range(count), bundle)
+
+
+def _is_placed_within(group: Any, seconds: float) -> bool:
+    """In short waits, since Ray holds Ctrl-C back until one ends."""
+    deadline = time.monotonic() + seconds
+    while not group.wait(1):
+        if time.monotonic() > deadline:
+            return False
+    return True
 
 
 def _cores_each(args: EngineArgs) -> int:
