@@ -67,8 +67,9 @@ test-asan: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.sanitizers.address $(PYTEST_ARGS)
 
 # The GPU kernels under memcheck. It needs a card, and compute-sanitizer from the CUDA toolkit.
+# cuda-bindings asks the driver for functions that it lacks, and each refusal would count as an error.
 test-sanitizer: $(VENV)/.installed-dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
 		$(BIN)/python -m pytest tests/sanitizers/on_gpu.py $(PYTEST_ARGS)
 
 # Checkpoints whose files disagree, of every family and format.

@@ -17,7 +17,6 @@ from tokenmill import LLM, SamplingParams
 from tokenmill.plan import Job, StepCosts
 from tokenmill.scheduler.speculation import backoff
 from tokenmill.scheduler.speculation.drafter import Drafter, Offer
-from tokenmill.scheduler.speculation.scheduler import SpeculativeScheduler
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 LLAMA_8B = Path(__file__).parent / "models" / "llama3-8b"
@@ -154,11 +153,10 @@ def verifying_costs(engine, rounds, batch_sizes=(1, 16), contexts=(200, 4000), s
     limits, rng = engine.scheduler.limits, random.Random(0)
     # With drafts that cost nothing, and no chance too small, nothing backs off.
     free = replace(limits.speculation, costs=StepCosts(1000, 0, 0))
-    backoff.LEAST_CHANCE = 0
+    engine.scheduler.limits, backoff.LEAST_CHANCE = replace(limits, speculation=free), 0
     for batch_size in batch_sizes:
         for context in contexts:
-            engine.reset()
-            engine.scheduler = SpeculativeScheduler(replace(limits, speculation=free))
+            engine.reset(keep_counts=False)  # which makes a new scheduler, with those limits
             drafter = engine.scheduler._drafter = SwitchedDrafter()
             for job_id in range(batch_size):
                 engine.add(Job(job_id, rng.choices(range(300), k=context - 50), 500))

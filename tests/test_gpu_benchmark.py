@@ -1,4 +1,4 @@
-"""The parts of benchmarks/gpu.py that would give a wrong figure in silence."""
+"""The parts of the GPU benchmarks that would give a wrong figure in silence."""
 
 import json
 from importlib import import_module
@@ -39,3 +39,13 @@ def test_random_shards_load(tmp_path):
     llm = LLM(tmp_path, device="cpu", skip_tokenizer_init=True)
     (output,) = llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=2, ignore_eos=True))
     assert len(output.outputs[0].token_ids) == 2
+
+
+def test_the_steps_that_are_timed_as_verifying_do_verify(tmp_path, monkeypatch):
+    speculation = import_module("speculation")
+    monkeypatch.setattr(speculation.backoff, "LEAST_CHANCE", 0)  # so that it is put back
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cpu"}
+    config = {"method": "ngram", "num_speculative_tokens": speculation.GPU_DRAFTS}
+    llm = LLM(write_model(tmp_path, vocab_size=320, max_position_embeddings=1024), speculative_config=config, **options)
+    rows = speculation.verifying_costs(llm._local._engine, 1, batch_sizes=(1, 3), contexts=(60,), steps=2)
+    assert [row["drafts"] for row in rows] == [speculation.GPU_DRAFTS] * 2

@@ -118,7 +118,8 @@ def test_the_paths_of_older_cards_and_older_torch(tiny_llama, pose_as, log_lines
 @pytest.mark.gpu
 def test_a_t4_whose_kernels_are_miscompiled_falls_back(tiny_llama, pose_as, monkeypatch, log_lines):
     pose_as(**OLDER_CARDS["t4"])
-    monkeypatch.setattr("tokenmill.kernels.triton.attention.prefill.LOG2_E", 1.0)
+    wrong = {"scale": 0.01, "CAP": 0}
+    monkeypatch.setattr("tokenmill.kernels.triton.attention.prefill.score_arguments", lambda spec: wrong)
     llm = LLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=8)
     assert "gets prefill wrong" in log_lines[0]
     assert largest_error(llm, load_oracle(tiny_llama)) < 0.05
