@@ -24,6 +24,9 @@ GPU_ROWS = [
     ("Qwen3-0.6B, 8 long conversations", gpu.QWEN, gpu.CONVERSATIONS.figures[1]),
     ("Qwen3-30B-A3B, one request", gpu.QWEN_EXPERTS, gpu.DECODE.figures[0]),
     ("Qwen3-30B-A3B, 256 requests", gpu.QWEN_EXPERTS, gpu.MANY.figures[0]),
+    ("Qwen3.5, 9B, one request", gpu.QWEN_HYBRID, gpu.DECODE.figures[0]),
+    ("Qwen3.5, 9B, 256 requests", gpu.QWEN_HYBRID, gpu.MANY.figures[0]),
+    ("Gemma 4, 5B, one request", gpu.GEMMA, gpu.DECODE.figures[0]),
     ("Llama-3-8B, warm start", gpu.LLAMA, gpu.WARM_START.figures[0]),
 ]
 CPU_ROWS = [
