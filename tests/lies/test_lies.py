@@ -14,6 +14,7 @@ ONCE_MISSED = {
     "autogptq-4-ordered": ["group_size = 18446744073709551616", "down_proj.g_idx holding 2147483647"],
     "ct-packed": ["down_proj.weight_shape holding -2"],
     "adapter": [],
+    "borrowed": ["num_hidden_layers = 1048576"],
     "sentence-transformer": ["linear.weight as torch.int32"],
     "tower-gemma4": ["pooling_kernel_size = 2", "pooling_kernel_size = 6"],
     "tower-smolvlm": [

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.checks import one_line
 from tokenmill.config.entries import Entries
-from tokenmill.config.families.common import checkpoint_dtype
+from tokenmill.config.families.common import MAX_LAYERS, checkpoint_dtype
 from tokenmill.config.files import ModelFiles, locate
 from tokenmill.config.model import Borrowed, ModelConfig
 from tokenmill.config.model_json import ConfigEntries
@@ -186,6 +186,8 @@ def _shape(text: Any, config: Entries) -> ModelConfig:
         raise refusal(config.get("model_type"), f"its config has no {keys[0]}, as if it had ALiBi or no attention")
 
     hidden, layers, heads = size("hidden_size"), size("num_hidden_layers"), size("num_attention_heads")
+    if layers > MAX_LAYERS:  # their code would build them all before a tensor is missed
+        raise config.error(f"num_hidden_layers must be at most {MAX_LAYERS}, not {layers}")
     positions = size("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
     return ModelConfig(
         family=str(config.get("model_type")),

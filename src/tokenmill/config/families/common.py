@@ -22,7 +22,8 @@ ACTIVATIONS = kinds.choice(
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu_tanh"),
 )
 _DTYPES = kinds.choice("bfloat16", "float16", "float32", float64="float32", half="float16", float="float32")
-LAYERS = kinds.integer(1, 4096)
+MAX_LAYERS = 4096
+LAYERS = kinds.integer(1, MAX_LAYERS)
 GEMMA_POSITIONS = 131072
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
