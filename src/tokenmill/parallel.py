@@ -121,7 +121,8 @@ def join(
     """Rank 0 holds the meeting on `listener`: left to itself, torch would listen on every interface."""
     ranks = range(num_shards * num_stages)
     descriptor = None if listener is None else listener.detach()
-    store = dist.TCPStore(*meeting, len(ranks), rank == 0, timeout, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    use_libuv = torch.__version__ >= "2.11"  # in older ones, such as 2.6, that server may refuse a ready socket
+    store = dist.TCPStore(*meeting, len(ranks), rank == 0, timeout, master_listen_fd=descriptor, use_libuv=use_libuv)  # type: ignore[attr-defined]
     store.set(f"card {rank}", _card_identity(device))
     cards = {store.get(f"card {each}") for each in ranks}
     is_nccl = b"" not in cards and len(cards) == len(ranks)  # it refuses two ranks on one card
