@@ -91,10 +91,16 @@ MULTIMODAL = {
 GPT_OSS_FACTORS = {"gate_up_proj_bias": 8, "down_proj": 0.15}
 
 
-def tiny_model(family, **overrides):
-    """Every parameter is random, and large enough that a mistake in it would show."""
+def skip_without_an_oracle(family, overrides):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
+    if family.startswith("gemma3") or overrides.get("use_sliding_window"):
+        pytest.importorskip("transformers", minversion="5")  # 4.51 gives windows to other layers
+
+
+def tiny_model(family, **overrides):
+    """Every parameter is random, and large enough that a mistake in it would show."""
+    skip_without_an_oracle(family, overrides)
     if family in MULTIMODAL:
         text, entries = MULTIMODAL[family]
         text_config = {"model_type": text} | TOKENS | FAMILIES[text] | overrides

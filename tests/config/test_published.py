@@ -73,6 +73,8 @@ def resolved(folder, values):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_means_what_it_does_in_transformers(name):
+    if name.startswith("gemma-3"):
+        pytest.importorskip("transformers", minversion="5")  # 4.51 has no layer_types
     ours, filled_in = read(PUBLISHED[name]), transformers_config(PUBLISHED[name])
     assert ours == read(json.loads(filled_in.to_json_string(use_diff=False)))
     config = filled_in.get_text_config()

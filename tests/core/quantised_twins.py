@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -66,8 +67,7 @@ def fp8_in_blocks(base, tensors, folder, endings=("proj.weight",)):
 
 def mxfp4(folder, **overrides):
     """A gpt-oss of random codes, which transformers dequantises."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
+    convert_moe_packed_tensors = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     model, generator = tiny_model("gpt_oss", **overrides), torch.Generator().manual_seed(0)
     quantised, plain = model.state_dict(), model.state_dict()
     for name in [name for name in plain if name.endswith("_proj")]:

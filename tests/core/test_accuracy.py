@@ -95,7 +95,7 @@ def check_under_pressure(llm, oracle, prompts):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_matches_transformers(make_llm, tmp_path, variant):
-    if IS_VERSION_4 and variant in ("llama-yarn-tuned", "qwen2-window", "gpt2-scaled"):
+    if IS_VERSION_4 and variant in ("llama-yarn-tuned", "gpt2-scaled"):
         pytest.skip("transformers 4 treats one of these settings otherwise than 5, which we follow")
     family, settings = VARIANTS[variant]
     folder = tiny_checkpoint(family, tmp_path, **settings)

@@ -119,6 +119,7 @@ def test_quantised_on_load(make_llm, device, tmp_path, family, target):
             weight = layer.weight.data.T if isinstance(layer, transformers.Conv1D) else layer.weight.data
             matrices[module] = quantise(weight, scheme, torch.device(device))
         elif module.endswith(".experts"):
+            pytest.importorskip("transformers", minversion="5")  # 4 has no stacks, and its routers are Linear
             for stack in (layer.gate_up_proj.data, layer.down_proj.data):
                 for weight in stack.mT if family == "gpt_oss" else stack:
                     weight.copy_(quantise(weight, scheme, torch.device(device)).dequantised())

@@ -22,6 +22,7 @@ def assert_matches(llm, model, **options):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe"])
 def test_experts_in_the_tensors_of_transformers_5(make_llm, tmp_path, family):
     """save_pretrained() gives each expert its modules again, which the tests of accuracy therefore load."""
+    pytest.importorskip("transformers", minversion="5")
     model = tiny_model(family)
     tensors = model.state_dict()
     name = next(name for name in tensors if name.endswith("layers.1.mlp.experts.down_proj"))

@@ -4,6 +4,7 @@ import re
 import shutil
 from functools import partial
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -61,6 +62,7 @@ def _multi_token(folder):
 
 
 def _borrowed(folder):
+    pytest.importorskip("transformers", minversion="5.17")
     checkpoints.tiny_checkpoint("llama", folder)
     return partial(generate, model_impl="transformers")
 

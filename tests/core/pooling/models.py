@@ -5,12 +5,11 @@ import random
 import string
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from tests.checkpoints import FAMILIES, SHAPE, VOCAB_SIZE
+from tests.checkpoints import FAMILIES, SHAPE, VOCAB_SIZE, skip_without_an_oracle
 
 ENCODER = SHAPE | {"intermediate_size": 136, "num_attention_heads": 3, "max_position_embeddings": 130}
 ROBERTA = ENCODER | {"type_vocab_size": 1}
@@ -21,8 +20,7 @@ TEXTS = ["a", "", "The quick brown fox jumps over the lazy dog", "Hello World " 
 
 def saved(folder, family, kind="", *, tokenizer=False, **overrides):
     """`kind` ends the name of an AutoModel class. Every parameter is large enough that a mistake in it would show."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {family}")
+    skip_without_an_oracle(family, overrides)
     settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, **settings | SHAPES[family] | overrides)
     model = getattr(transformers, f"AutoModel{kind}").from_config(config).eval().requires_grad_(False)
