@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from cpu import CORES, MODEL, SINGLE
-from llama_cpp import LlamaCpp
+from llama_cpp import LlamaCpp, gguf_file
 from worker import Worker
 
 PEER_FORMATS = {"int4": "Q4_0", "int8": "Q8_0"}
@@ -24,7 +24,7 @@ def main():
         engines = {}
         for ours, theirs in PEER_FORMATS.items():
             engines[f"tokenmill {ours}"] = stack.enter_context(Worker("tokenmill", MODEL | {"quantization": ours}))
-            gguf = args.peers / f"smol-{theirs}.gguf"
+            gguf = gguf_file(args.peers, "smol", theirs, MODEL["model"])
             engines[f"llama.cpp {theirs}"] = LlamaCpp(args.peers / "llama/bin", gguf, len(CORES))
         rounds = [[engine.prefill_and_decode_rates(*SINGLE) for engine in engines.values()] for _ in range(args.rounds)]
     for name, runs in zip(engines, zip(*rounds, strict=True), strict=True):
