@@ -58,7 +58,7 @@ vLLM's other keys are refused or get a line of notice, unless they have a value 
 
 Each `TOKENMILL_` variable is also read under `VLLM_`. Where both are set, `TOKENMILL_` wins.
 Any other variable with one of these prefixes changes nothing, and is named in a line of notice.
-A switch takes `1` or `0`, `true` or `false`, `yes` or `no`, `on` or `off`; another word is an error.
+A switch takes `1` or `0`, `true` or `false`, `yes` or `no`, `on` or `off`; another word counts as on, with a warning.
 
 | Variable | Meaning |
 |---|---|

@@ -10,7 +10,6 @@ from tokenmill.config.engine import resolve
 from tokenmill.config.environment import switch
 from tokenmill.config.options import EngineArgs
 from tokenmill.config.variables import ENGINE_VARIABLES, SERVER_VARIABLES, SWITCHES, check_environment
-from tokenmill.errors import ValidationError
 
 
 def test_every_variable_that_is_read_is_listed():
@@ -21,17 +20,17 @@ def test_every_variable_that_is_read_is_listed():
 
 
 @pytest.mark.parametrize(("word", "is_on"), [("1", True), (" True", True), ("2", True), ("n", False), ("OFF", False)])
-def test_the_words_of_a_switch(monkeypatch, word, is_on):
+def test_the_words_of_a_switch(monkeypatch, log_lines, word, is_on):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", word)
     check_environment()
-    assert switch("SERVER_DEV_MODE") == is_on
+    assert switch("SERVER_DEV_MODE") == is_on and not any("SERVER_DEV_MODE" in line for line in log_lines)
 
 
 @pytest.mark.parametrize("word", ["none", "flase", '"0"'])
-def test_another_word_does_not_turn_a_switch_on(monkeypatch, word):
+def test_another_word_turns_a_switch_on_with_a_warning(monkeypatch, log_lines, word):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", word)
-    with pytest.raises(ValidationError, match=r"SERVER_DEV_MODE .* set it to 1 or 0"):
-        check_environment()
+    check_environment()
+    assert switch("SERVER_DEV_MODE") and any(f"{word!r}, which counts as on" in line for line in log_lines)
 
 
 def test_variables_with_no_effect_are_named_without_their_values(monkeypatch, log_lines):

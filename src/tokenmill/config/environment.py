@@ -20,11 +20,10 @@ def switch(name: str, *, default: bool = False) -> bool:
     return default if value is None else value.strip().lower() not in _OFF
 
 
-def check_switch(name: str) -> None:
-    """Apart from `switch`, which an import calls, and an import must not fail."""
+def has_unknown_word(name: str) -> bool:
+    """Of a switch, which such a word turns on."""
     word = (setting(name) or "0").strip().lower()
-    if not (word.isdecimal() or word in _OFF + _ON):
-        raise ValidationError(f"TOKENMILL_{name} (or VLLM_) is {word!r}; set it to 1 or 0.")
+    return not (word.isdecimal() or word in _OFF + _ON)
 
 
 def cache_root() -> Path:

@@ -6,7 +6,7 @@ import re
 
 from tokenmill import logs
 from tokenmill.config import kinds
-from tokenmill.config.environment import check_switch, setting
+from tokenmill.config.environment import has_unknown_word, setting
 from tokenmill.errors import ValidationError
 from tokenmill.logs import logger
 
@@ -49,8 +49,8 @@ _SERVICE_LINK = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w
 def check_environment() -> None:
     """Called where an engine is asked for, and so not again in the engine's own process."""
     logs.report_configuration()
-    for name in SWITCHES:
-        check_switch(name)
+    for name in filter(has_unknown_word, SWITCHES):
+        logger.warning("TOKENMILL_%s (or VLLM_) is %r, which counts as on; set it to 1 or 0.", name, setting(name))
     known = ENGINE_VARIABLES | SERVER_VARIABLES
     idle = []
     for variable, value in sorted(os.environ.items()):
