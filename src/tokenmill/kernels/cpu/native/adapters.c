@@ -18,7 +18,8 @@ INLINE Matrix down_of(const Adapters *adapters, int64_t slot) {
 INLINE int multiply_from(const Matrix *factor, int64_t column, Band band, Pair *sums) {
     const int panels = factor->width - column > (STRIP - 1) * PANEL ? panels_at_once(band.rows) : 1;
     const char *weights = factor->data + column / PANEL * panel_bytes(factor);
-    multiply_dense(factor, band, weights, panels, just_ahead(weights, panels), sums);
+    const Lookahead ahead = just_ahead(weights, panels);
+    multiply_dense(factor, band, weights, panels, &ahead, sums);
     return panels;
 }
 

@@ -43,6 +43,7 @@ typedef struct {
 
 _Static_assert(sizeof(Item) <= SCRATCH_BYTES, "an item must fit in a thread's scratch");
 
+// Queries and weights have the type operand_dtype(cache.dtype), so they may fill only half of their room.
 INLINE float *query_of(Item *item, int64_t q) { return item->rows + q * ROW; }
 INLINE float *scores_of(Item *item, int64_t q) { return query_of(item, q) + MAX_HEAD_SIZE; }  // of a span; then weights
 INLINE float *output_of(Item *item, int64_t q) { return scores_of(item, q) + SPAN; }          // of a segment
@@ -64,8 +65,9 @@ static Range visible_to(const Item *item, int64_t first, int64_t end) {
     return (Range){item->visible[first].first, item->visible[end - 1].end};
 }
 
-static Range within_span(Range positions, int64_t start) {
-    return (Range){max(positions.first - start, 0), min(positions.end - start, SPAN)};
+// Those among the `count` positions from `start`, counted from there.
+INLINE Range within(Range positions, int64_t start, int64_t count) {
+    return (Range){max(positions.first - start, 0), min(positions.end - start, count)};
 }
 
 static void find_span(const Cache *cache, const Item *item, int64_t start, Span *span) {
@@ -78,33 +80,42 @@ static void find_span(const Cache *cache, const Item *item, int64_t start, Span 
         const uint32_t block_size = cache->block_size, block = item->blocks[position / block_size];
         span->pages[page] = page_offset(cache, block, item->kv_head, position % block_size);
     }
-    span->keys = within_span(visible, start);
+    span->keys = within(visible, start, SPAN);
     span->num_tiles = 0;
     for (int64_t tile = 0, tiles = divide_up(count, TILE_ROWS); tile < tiles; tile++) {
         const int64_t first = start_of_part(tile, tiles, count), end = start_of_part(tile + 1, tiles, count);
-        const Range keys = within_span(visible_to(item, first, end), start);
+        const Range keys = within(visible_to(item, first, end), start, SPAN);
         if (keys.first < keys.end) span->tiles[span->num_tiles++] = (Tile){first, end - first, keys};
     }
 }
 
+// Returns whether the tiles are to take the panel.
+INLINE bool prepare_panel(const Span *span, const Operand *operand, Item *item) {
+    const bool is_needed = span->num_tiles > 1 || splits_a_beat(operand);
+    if (is_needed) fill_panel(operand, item->panel);
+    return is_needed;
+}
+
 // Scores whole pairs of vectors, so also slots that hold no key. Reading keys prefetches their values.
 static void score(const Cache *cache, const Span *span, Item *item) {
-    const int64_t size = size_of(cache->dtype), head_size = cache->head_size;
+    const DType dtype = cache->dtype;
+    const int64_t size = size_of(dtype), head_size = cache->head_size;
+    const Range all = {0, head_size};
     for (int64_t left = span->keys.first / (2 * LANES) * (2 * LANES); left < span->keys.end; left += 2 * LANES) {
         const int64_t right = left + LANES, pages[] = {span->pages[left / PAGE], span->pages[right / PAGE]};
-        Terms terms = {
+        Beats beats = {
             .left = cache->keys + pages[0] + left % PAGE * size,
             .right = cache->keys + pages[1] + right % PAGE * size,
-            .depth = head_size,
+            .depth = beats_of(dtype, all).end,
             .wanted = {cache->values + pages[0] + left % PAGE * head_size * size, cache->values + pages[1]},
         };
-        const Operand channels = {cache->dtype, PAGE * size, &terms, 1};
-        if (span->num_tiles > 1) widen(&channels, item->panel);
+        const Operand channels = {dtype, all, PAGE * size, &beats, 1};
+        const bool has_panel = prepare_panel(span, &channels, item);
         for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
             if (left >= tile->keys.end || right + LANES <= tile->keys.first) continue;
             const float *queries = query_of(item, tile->first_query);
             float *scores = scores_of(item, tile->first_query) + left;
-            if (span->num_tiles > 1) multiply_panel(tile->rows, queries, item->panel, head_size, false, scores);
+            if (has_panel) multiply_panel(dtype, tile->rows, queries, item->panel, all, false, scores);
             else multiply_cached(tile->rows, queries, &channels, false, scores);
         }
     }
@@ -118,31 +129,44 @@ static void cap_scores(float cap, const Span *span, Item *item) {
                 store(scores_of(item, q) + key, hyperbolic_tangent(load(scores_of(item, q) + key)) * cap);
 }
 
-// A tile takes the slots of its keys and no others, which may hold NaN. Reading values prefetches the next span's keys.
+INLINE void weigh_span(DType dtype, const Span *span, int64_t start, Item *item, int64_t head_size) {
+    for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++)
+        for (int64_t q = tile->first_query, end = q + tile->rows; q < end; q++) {
+            const Range visible = within(item->visible[q], start, SPAN), whole = {0, SPAN};
+            Softmax *softmax = &item->softmax[q];
+            float *scores = scores_of(item, q), *output = output_of(item, q);
+            // Most spans are seen whole, and constant bounds make short work of them.
+            if (visible.end - visible.first == SPAN) weigh(dtype, softmax, whole, whole, scores, output, head_size);
+            else weigh(dtype, softmax, tile->keys, visible, scores, output, head_size);
+        }
+}
+
+// Slots outside the span's keys may hold NaN, and enter no sum. Reading values prefetches the next span's keys.
 static void gather_values(const Cache *cache, const Span *span, Item *item) {
-    const int64_t size = size_of(cache->dtype);
-    Terms pages[SPAN_PAGES];
-    Operand slots = {cache->dtype, cache->head_size * size, pages, 0};
-    for (int64_t first = span->keys.first; first < span->keys.end; first += slots.parts[slots.count++].depth) {
-        const char *values = cache->values + span->pages[first / PAGE] + first % PAGE * slots.stride;
-        const char *next_keys = cache->keys + span->pages[first / PAGE + SPAN_PAGES];
-        slots.parts[slots.count] = (Terms){
+    const DType dtype = cache->dtype;
+    const int64_t size = size_of(dtype);
+    Beats pages[SPAN_PAGES];
+    Operand slots = {dtype, span->keys, cache->head_size * size, pages, 0};
+    for (int64_t page = span->keys.first / PAGE; page * PAGE < span->keys.end; page++) {
+        const Range beats = beats_of(dtype, within(span->keys, page * PAGE, PAGE));
+        const char *values = cache->values + span->pages[page] + beats.first * terms_per_beat(dtype) * slots.stride;
+        const char *next_keys = cache->keys + span->pages[page + SPAN_PAGES];
+        slots.parts[slots.count++] = (Beats){
             .left = values,
             .right = values + LANES * size,
-            .depth = min(PAGE - first % PAGE, span->keys.end - first),
+            .depth = beats.end - beats.first,
             .wanted = {next_keys, next_keys + LANES * PAGE * size},
         };
     }
     for (int64_t channel = 0; channel < cache->head_size; channel += 2 * LANES) {
-        if (span->num_tiles > 1) widen(&slots, item->panel + span->keys.first);
+        const bool has_panel = prepare_panel(span, &slots, item);
         for (const Tile *tile = span->tiles; tile < span->tiles + span->num_tiles; tile++) {
-            const int64_t first = tile->keys.first, depth = tile->keys.end - first;
-            const float *weights = scores_of(item, tile->first_query) + first;
+            const float *weights = scores_of(item, tile->first_query);
             float *outputs = output_of(item, tile->first_query) + channel;
-            if (span->num_tiles > 1) multiply_panel(tile->rows, weights, item->panel + first, depth, true, outputs);
+            if (has_panel) multiply_panel(dtype, tile->rows, weights, item->panel, tile->keys, true, outputs);
             else multiply_cached(tile->rows, weights, &slots, true, outputs);
         }
-        for (Terms *part = slots.parts; part < slots.parts + slots.count; part++) {
+        for (Beats *part = slots.parts; part < slots.parts + slots.count; part++) {
             part->left += 2 * LANES * size;
             part->right += 2 * LANES * size;
             for (int stream = 0; stream < STREAMS; stream++) part->wanted[stream] += 2 * LANES * PAGE * size;
@@ -172,10 +196,7 @@ static void attend_segment(const Attend *op, Item *item, int64_t segment) {
         if (start <= visible.first) prefetch_keys(cache, &span);
         score(cache, &span, item);
         if (op->soft_cap) cap_scores(op->soft_cap, &span, item);
-        for (const Tile *tile = span.tiles; tile < span.tiles + span.num_tiles; tile++)
-            for (int64_t q = tile->first_query; q < tile->first_query + tile->rows; q++)
-                weigh(&item->softmax[q], tile->keys, within_span(item->visible[q], start), scores_of(item, q),
-                      output_of(item, q), cache->head_size);
+        WITH_OPERAND_DTYPE(cache->dtype, weigh_span(DTYPE, &span, start, item, cache->head_size));
         gather_values(cache, &span, item);
     }
 }
@@ -187,6 +208,7 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
     const int64_t head_size = op->cache.head_size, group = op->qkv.num_heads / op->cache.num_kv_heads;
     const int64_t first_token = op->query_starts[run.sequence], end_token = op->query_starts[run.sequence + 1];
     const int64_t length = op->context_lengths[run.sequence];
+    const DType operand = operand_dtype(op->cache.dtype);
     const double cap = op->soft_cap ? op->soft_cap : 1;
     const float scale = op->scale * op->cache.key_scale * cache_unit(op->cache.dtype) / cap;
     item->count = min(step->queries_per_run, (end_token - first_token) * group - run.first_query);
@@ -196,8 +218,9 @@ static Item *prepare_item(const Step *step, int64_t run_number, Item *item) {
         const int64_t token = first_token + (run.first_query + q) / group, position = length - (end_token - token);
         const int64_t head = item->kv_head * group + (run.first_query + q) % group;
         const float *query = query_at(&op->qkv, token, head, head_size);
+        char *scaled = (char *)query_of(item, q);
         for (int64_t i = 0; i < head_size; i += LANES)
-            store(query_of(item, q) + i, load_first(query + i, head_size - i) * scale);
+            store_as(operand, scaled + i * size_of(operand), load_first(query + i, head_size - i) * scale);
         const int64_t ahead = op->ahead + (op->further ? op->further[token] : 0);
         item->visible[q] = (Range){max(position - op->behind + 1, 0), min(position + ahead, length)};
         item->places[q] = token * op->qkv.num_heads + head;

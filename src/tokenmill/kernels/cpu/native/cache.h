@@ -65,3 +65,16 @@ INLINE Pair load_from_cache(DType dtype, const char *left, const char *right) {
     } bits = {float16_bits(dtype, sign_extended(left, right))};
     return (Pair){from_float16(bits.each[0]), from_float16(bits.each[1])};
 }
+
+// Two vectors of bfloat16, `apart` bytes from each other, as the dot product takes them: one of each in every lane.
+INLINE floats interleaved(const char *first, int64_t apart) {
+    halves even, odd;
+    memcpy(&even, first, sizeof even), memcpy(&odd, first + apart, sizeof odd);
+#if defined(USE_AVX512)
+    const ints places = lane_numbers() | (lane_numbers() + 2 * LANES) << 16;
+    return (floats)_mm512_permutex2var_epi16(_mm512_castsi256_si512((__m256i)even), (__m512i)places,
+                                             _mm512_castsi256_si512((__m256i)odd));
+#else
+    return (floats)(zero_extended(even) | zero_extended(odd) << 16);
+#endif
+}

@@ -11,34 +11,23 @@ void arrange_dense(const Matrix *matrix, const Norm *shared_norm, const float *r
         store_in_band(dtype, band, r, i, normalized(&norm, moments, row, i, inputs));
 }
 
-// Adds the terms of one input, or with the dot product of two, to one panel's sums.
-INLINE void multiply_step(DType dtype, int rows, Pair *sums, const char *x, const char *weights) {
-#if defined(USE_BF16_DOT)
-    if (has_dot_product(dtype)) {
-        const __m512bh left = (__m512bh)load(weights), right = (__m512bh)load(weights + sizeof(floats));
-        FOR_ROWS(r, rows) {
-            int32_t two_inputs;
-            memcpy(&two_inputs, x + r * LANES * size_of(dtype), sizeof two_inputs);
-            const __m512bh spread = (__m512bh)(two_inputs + (ints){0});
-            sums[r].left = _mm512_dpbf16_ps(sums[r].left, spread, left);
-            sums[r].right = _mm512_dpbf16_ps(sums[r].right, spread, right);
-        }
-        return;
-    }
-#endif
+// Adds a beat of inputs to one panel's sums.
+INLINE void multiply_beat(DType dtype, int rows, Pair *sums, const char *x, const char *weights) {
     Pair pair;
-    if (dtype == BFLOAT16) {
+    if (has_dot_product(dtype)) {
+        pair = (Pair){load(weights), load(weights + sizeof(floats))};
+    } else if (dtype == BFLOAT16) {
         const words both = (words)load(weights);
         pair = (Pair){(floats)(both << 16), (floats)(both & 0xffff0000)};
     } else {
         pair = (Pair){load_as(dtype, weights), load_as(dtype, weights + LANES * size_of(dtype))};
     }
-    FOR_ROWS(r, rows) add_products(&sums[r], ((const float *)x)[r * LANES], pair);
+    FOR_ROWS(r, rows) add_beat(dtype, &sums[r], x + r * LANES * size_of(operand_dtype(dtype)), pair);
 }
 
 INLINE void multiply_tile(DType dtype, int rows, int panels, const char *x, const char *weights, int64_t panel_bytes,
                           Lookahead ahead, Pair *out) {
-    const int inputs_per_step = has_dot_product(dtype) ? 2 : 1;
+    const int inputs_per_beat = terms_per_beat(dtype);
     const int x_size = size_of(operand_dtype(dtype)), input_bytes = PANEL * size_of(dtype);
     Pair sums[TILE_ROWS];
     FOR_ROWS(i, panels * rows) sums[i] = (Pair){{0}, {0}};
@@ -47,21 +36,22 @@ INLINE void multiply_tile(DType dtype, int rows, int panels, const char *x, cons
         const char *wanted = ahead.panels + (ahead.offset < panel_bytes ? 0 : (panels - 1) * panel_bytes);
         UNROLLED for (int line = 0; line < LANES * input_bytes; line += CACHE_LINE, ahead.offset += ahead.step)
             for (int p = 0; p < panels; p++) prefetch(wanted, p * panel_bytes + ahead.offset);
-        PARTLY_UNROLLED for (int input = 0; input < LANES; input += inputs_per_step) {
+        PARTLY_UNROLLED for (int input = 0; input < LANES; input += inputs_per_beat) {
             UNROLLED for (int p = 0; p < STRIP; p++)
-                if (p < panels) multiply_step(dtype, rows, sums + p * rows, x, weights + p * panel_bytes);
-            x += inputs_per_step * x_size;
-            weights += inputs_per_step * input_bytes;
+                if (p < panels) multiply_beat(dtype, rows, sums + p * rows, x, weights + p * panel_bytes);
+            x += inputs_per_beat * x_size;
+            weights += inputs_per_beat * input_bytes;
         }
     }
     FOR_ROWS(i, panels * rows) out[i] = sums[i];
 }
 
-void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, Lookahead ahead, Pair *out) {
+void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, const Lookahead *ahead,
+                    Pair *out) {
     const int64_t bytes = panel_bytes(matrix);
     WITH_DTYPE(matrix->dtype, WITH_ROWS(band.rows, {
         const bool whole_strip = panels_at_once(ROWS) == STRIP && panels == STRIP;
-        if (whole_strip) multiply_tile(DTYPE, ROWS, STRIP, band.x, weights, bytes, ahead, out);
-        else multiply_tile(DTYPE, ROWS, 1, band.x, weights, bytes, ahead, out);
+        if (whole_strip) multiply_tile(DTYPE, ROWS, STRIP, band.x, weights, bytes, *ahead, out);
+        else multiply_tile(DTYPE, ROWS, 1, band.x, weights, bytes, *ahead, out);
     }));
 }

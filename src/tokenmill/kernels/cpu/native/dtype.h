@@ -1,4 +1,4 @@
-// Between float32, in which all arithmetic is done, and the types in which matrices and the cache are stored.
+// Between float32, in which all sums are kept, and the types in which matrices and the cache are stored.
 #pragma once
 
 #include "operations.h"
@@ -10,6 +10,22 @@ typedef uint8_t quarters __attribute__((vector_size(LANES)));
 INLINE bool is_float8(DType dtype) { return dtype == FLOAT8_E4M3 || dtype == FLOAT8_E5M2; }
 INLINE int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : is_float8(dtype) ? 1 : 2; }
 
+// Whether the processor multiplies this type two inputs at a time, with no conversion.
+INLINE bool has_dot_product(DType dtype) {
+#if defined(USE_BF16_DOT)
+    return dtype == BFLOAT16;
+#else
+    (void)dtype;
+    return false;
+#endif
+}
+
+// The type in which a tile takes the numbers that it multiplies by a matrix or a cache of this type.
+INLINE DType operand_dtype(DType dtype) { return has_dot_product(dtype) ? dtype : FLOAT32; }
+
+// A *beat* is the terms of a sum that one instruction adds. Together they fill a 32-bit lane.
+INLINE int terms_per_beat(DType dtype) { return has_dot_product(dtype) ? 2 : 1; }
+
 // Runs the statement with DTYPE as a constant, so that what it inlines is specialised.
 #define WITH_DTYPE(dtype, ...) \
     switch (dtype) { \
@@ -17,6 +33,11 @@ INLINE int64_t size_of(DType dtype) { return dtype == FLOAT32 ? 4 : is_float8(dt
         case FLOAT16: { const DType DTYPE = FLOAT16; __VA_ARGS__; break; } \
         default: { const DType DTYPE = FLOAT32; __VA_ARGS__; break; } \
     }
+
+// The same for operand_dtype(dtype).
+#define WITH_OPERAND_DTYPE(dtype, ...) \
+    if (has_dot_product(dtype)) { const DType DTYPE = BFLOAT16; __VA_ARGS__; } \
+    else { const DType DTYPE = FLOAT32; __VA_ARGS__; }
 
 INLINE words zero_extended(halves h) {
 #if defined(USE_AVX512)
@@ -69,8 +90,12 @@ INLINE halves to_float16(floats v) {
 }
 
 INLINE halves to_bfloat16(floats v) {
+#if defined(USE_BF16_DOT)
+    return (halves)_mm512_cvtneps_pbh(v);  // a subnormal number becomes 0, which it is to all arithmetic here
+#else
     const words rounded = (words)v + 0x7fff + ((words)v >> 16 & 1);
     return __builtin_convertvector((words)where(v == v, (floats)rounded, splat(NAN)) >> 16, halves);
+#endif
 }
 
 // The same, but it saturates, infinities too.

@@ -23,6 +23,17 @@ INLINE floats exponential(floats x) {
     return where(x < -87.0f, splat(0), polynomial(rest, taylor, 8) * two_to_the_n);
 }
 
+// The same for a result that is rounded to bfloat16: it may be off by 1 in 10,000, a twentieth of that rounding.
+INLINE floats rough_exponential(floats x) {
+#if defined(USE_AVX512)
+    static const float fitted[] = {0.07706759f, 0.2276444f, 0.69511692f, 1};  // 2^x, from 0 to 1
+    const floats power = x * 1.44269504f, fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(polynomial(fraction, fitted, 4), power);  // which takes the power's floor
+#else
+    return exponential(x);
+#endif
+}
+
 INLINE floats absolute(floats x) { return (floats)((words)x & 0x7fffffff); }
 
 INLINE floats sigmoid(floats x) {

@@ -86,6 +86,14 @@ static void finish_panel(const Linear *op, int64_t first_row, int64_t rows, cons
     if (!op->matrix.gated) finish_vector(op, first_row, rows, sums, true, column + LANES);
 }
 
+// A strip's part of each row lies on lines of its own, far apart, which the processor would not fetch ahead by itself.
+static void prefetch_product(const Linear *op, int64_t first_row, int64_t rows, int64_t first_panel) {
+    const int64_t width = op->matrix.width, columns = panel_width(&op->matrix);
+    const float *out = op->out + first_row * width + first_panel * columns;
+    for (int64_t r = 0; r < rows; r++, out += width)
+        for (size_t line = 0; line < STRIP * columns * sizeof *out; line += CACHE_LINE) prefetch(out, line);
+}
+
 // Bands share the fetching of the next strip. A lone band on floats does better to look only a little way ahead.
 static Lookahead lookahead_of(const Block *block, int64_t band, const char *weights) {
     if (block->bands == 1 && !is_quantised(&block->op->matrix)) return just_ahead(weights, panels_at_once(block->rows));
@@ -101,12 +109,13 @@ void multiply_strip(const Block *block, int64_t index, int64_t strip) {
     const bool has_adapters = op->adapters.token_slots;
     Adaptation adaptations[TILE_ROWS];
     if (has_adapters) find_adaptations(block, start, band.rows, first_panel, adaptations);
+    prefetch_product(op, block->first_row + start, band.rows, first_panel);
     for (int64_t panel = first_panel; panel < first_panel + STRIP; panel += panels) {
         const char *weights = op->matrix.data + panel * block->panel_bytes;
         const Lookahead ahead = lookahead_of(block, index, weights);
         Pair sums[TILE_ROWS];
-        if (is_quantised(&op->matrix)) multiply_quantised(&op->matrix, band, weights, ahead, sums);
-        else multiply_dense(&op->matrix, band, weights, panels, ahead, sums);
+        if (is_quantised(&op->matrix)) multiply_quantised(&op->matrix, band, weights, &ahead, sums);
+        else multiply_dense(&op->matrix, band, weights, panels, &ahead, sums);
         for (int p = 0; p < panels; p++) {
             if (has_adapters) adapt_panel(&op->matrix, adaptations, band.rows, sums + p * band.rows, panel + p);
             finish_panel(op, block->first_row + start, band.rows, sums + p * band.rows, panel + p);

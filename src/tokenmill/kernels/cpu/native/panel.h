@@ -9,16 +9,6 @@
 
 enum { PANEL = 2 * LANES };
 
-// Whether the processor multiplies this type two inputs at a time, with no conversion.
-INLINE bool has_dot_product(DType dtype) {
-#if defined(USE_BF16_DOT)
-    return dtype == BFLOAT16;
-#else
-    (void)dtype;
-    return false;
-#endif
-}
-
 // Where a weight lies in its panel, in numbers. Two bfloat16 share a 32-bit lane: two inputs of one column for the dot
 // product; otherwise a left and a right column, which one shift and one mask then widen.
 INLINE int64_t place_in_panel(DType dtype, int64_t input, int column) {

@@ -10,7 +10,7 @@ typedef struct {
 } Band;
 
 // What a tile prefetches as it works: `offset` bytes into each panel from `panels`, moving on by `step` for each cache
-// line that it reads.
+// line that it reads. Calls pass its address: a copy on the stack would wait for the last tile's stores to land.
 typedef struct {
     const char *panels;
     int64_t offset, step;
@@ -25,9 +25,7 @@ INLINE Lookahead just_ahead(const char *weights, int panels) {
     return (Lookahead){weights, BYTES_AHEAD / panels, CACHE_LINE};
 }
 
-// The type in which a dense tile takes its activations. Its band is [inputs / LANES][rows][LANES].
-INLINE DType operand_dtype(DType matrix_dtype) { return has_dot_product(matrix_dtype) ? matrix_dtype : FLOAT32; }
-
+// A dense band is [inputs / LANES][rows][LANES].
 INLINE int64_t dense_row_bytes(DType dtype, int64_t inputs) {
     return round_up(inputs, LANES) * size_of(operand_dtype(dtype));
 }
@@ -42,7 +40,8 @@ INLINE void store_in_band(DType dtype, Band band, int64_t r, int64_t input, floa
 void arrange_dense(const Matrix *matrix, const Norm *norm, const float *row, Band band, int64_t r);
 
 // The band times 1 or panels_at_once(band.rows) neighbouring panels, into out[panels][rows].
-void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, Lookahead ahead, Pair *out);
+void multiply_dense(const Matrix *matrix, Band band, const char *weights, int panels, const Lookahead *ahead,
+                    Pair *out);
 
 // A quantised tile's band has, for each group, [rows] of these and then [group_size / CHUNK][rows][CHUNK] operands.
 typedef struct {
@@ -62,4 +61,4 @@ enum { QUANTISED_TILE_ROWS = TILE_ROWS < 8 ? TILE_ROWS : 8 };
 
 // As their dense namesakes, always on panels_at_once(band.rows) panels.
 void arrange_quantised(const Matrix *matrix, const Norm *norm, const float *row, Band band, int64_t r);
-void multiply_quantised(const Matrix *matrix, Band band, const char *weights, Lookahead ahead, Pair *out);
+void multiply_quantised(const Matrix *matrix, Band band, const char *weights, const Lookahead *ahead, Pair *out);

@@ -182,9 +182,9 @@ INLINE void multiply_tile(Code code, int rows, int panels, const Matrix *matrix,
     }
 }
 
-void multiply_quantised(const Matrix *matrix, Band band, const char *weights, Lookahead ahead, Pair *out) {
+void multiply_quantised(const Matrix *matrix, Band band, const char *weights, const Lookahead *ahead, Pair *out) {
     WITH_CODE(matrix->encoding.code, WITH_ROWS(band.rows, {
         if ((int)ROWS <= QUANTISED_TILE_ROWS)
-            multiply_tile(CODE, ROWS, panels_at_once(ROWS), matrix, band.x, weights, ahead, out);
+            multiply_tile(CODE, ROWS, panels_at_once(ROWS), matrix, band.x, weights, *ahead, out);
     }));
 }

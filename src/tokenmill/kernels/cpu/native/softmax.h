@@ -3,13 +3,12 @@
 
 #include <float.h>
 
+#include "dtype.h"
 #include "elementary.h"
 
-enum { HEADROOM = 8 };  // how far a score may exceed the top before the top moves, which it then seldom does
+#define SPAN_UNROLLED _Pragma("GCC unroll 4")  // a span of the widest vectors then stays in registers
 
-typedef struct {
-    int64_t first, end;
-} Range;
+enum { HEADROOM = 8 };  // how far a score may exceed the top before the top moves, which it then seldom does
 
 // Over one segment of keys. The weights, and the query's output with them, are relative to exp(top).
 typedef struct {
@@ -27,8 +26,9 @@ static const Tally EMPTY_TALLY = {-FLT_MAX, 0};
 
 INLINE Tally tally_of(const Softmax *softmax) { return (Tally){softmax->top, sum_of_lanes(softmax->totals)}; }
 
-// Turns the scores of `keys` into weights, which are exactly 0 outside `visible`. It works on whole vectors.
-INLINE void weigh(Softmax *softmax, Range keys, Range visible, float *scores, float *output, int64_t head_size) {
+// Turns the scores of `keys` into weights of `dtype`, which are exactly 0 outside `visible`. It works on whole vectors.
+INLINE void weigh(DType dtype, Softmax *softmax, Range keys, Range visible, float *scores, float *output,
+                  int64_t head_size) {
     const int32_t first = keys.first / LANES * LANES, end = round_up(keys.end, LANES);
     if (first < visible.first || end > visible.end)
         for (int32_t i = first; i < end; i += LANES) {
@@ -37,7 +37,7 @@ INLINE void weigh(Softmax *softmax, Range keys, Range visible, float *scores, fl
         }
     float top = softmax->top;
     floats totals = softmax->totals, tops = splat(top);
-    for (int32_t i = first; i < end; i += LANES) tops = larger(load(scores + i), tops);
+    SPAN_UNROLLED for (int32_t i = first; i < end; i += LANES) tops = larger(load(scores + i), tops);
     if (any_lane(tops > top + HEADROOM)) {
         const float higher = largest_lane(tops);
         if (top > EMPTY_SOFTMAX.top) {
@@ -47,10 +47,11 @@ INLINE void weigh(Softmax *softmax, Range keys, Range visible, float *scores, fl
         }
         top = higher;
     }
-    for (int32_t i = first; i < end; i += LANES) {
-        const floats weights = exponential(load(scores + i) - top);
-        store(scores + i, weights);
-        totals += weights;
+    SPAN_UNROLLED for (int32_t i = first; i < end; i += LANES) {
+        char *weights = (char *)scores + i * size_of(dtype);
+        const floats lowered = load(scores + i) - top;
+        store_as(dtype, weights, dtype == BFLOAT16 ? rough_exponential(lowered) : exponential(lowered));
+        totals += load_as(dtype, weights);  // as they were rounded
     }
     *softmax = (Softmax){top, totals};
 }

@@ -15,6 +15,22 @@ INLINE void add_products(Pair *sums, float x, Pair weights) {
     sums->right = multiply_add(splat(x), weights.right, sums->right);
 }
 
+// The same for a beat of numbers at `x`, and as many weights in each lane.
+INLINE void add_beat(DType dtype, Pair *sums, const void *x, Pair weights) {
+#if defined(USE_BF16_DOT)
+    if (has_dot_product(dtype)) {
+        int32_t both;
+        memcpy(&both, x, sizeof both);
+        const __m512bh spread = (__m512bh)(both + (ints){0});
+        sums->left = _mm512_dpbf16_ps(sums->left, spread, (__m512bh)weights.left);
+        sums->right = _mm512_dpbf16_ps(sums->right, spread, (__m512bh)weights.right);
+        return;
+    }
+#endif
+    (void)dtype;
+    add_products(sums, *(const float *)x, weights);
+}
+
 // For a tile's innermost loop. Unrolled in full, it makes gcc move the sums between registers and spill some.
 #define PARTLY_UNROLLED _Pragma("GCC unroll 2")
 

@@ -29,6 +29,10 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
 enum { CACHE_LINE = 64 };
 
+typedef struct {
+    int64_t first, end;
+} Range;
+
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
