@@ -106,6 +106,7 @@ def test_every_call_lists_the_fields_of_its_struct(monkeypatch):
     kernels.attend(x, spec, kernels.allocate_cache(spec, 1, 16), batch)
     kernels.mix_experts(x, random_experts(kernels, 2, 1, 6, 4).packed(kernels), batch)
     kernels.mask(x, index, index), kernels.sample(x, make_draws([{}], "cpu"), index), kernels.multiply(x, x, range(1))
+    kernels.log_softmax(x), kernels.rank(x, x[0], 1)
     delta = random_delta(kernels, 1, 1, 2, 2)
     Layer(kernels, delta, 1).step(random_inputs(kernels, delta, 1), [(range(1), -1, {})])
 

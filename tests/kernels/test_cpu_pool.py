@@ -101,6 +101,15 @@ def test_the_child_of_a_fork_works_alone():
     assert multiplies(kernels)
 
 
+@pytest.mark.skipif(not torch.backends.openmp.is_available() or torch.get_num_threads() < 2, reason="needs OpenMP")
+def test_torch_takes_one_thread_between_kernels_and_nowhere_else():
+    kernels, usual = CpuKernels(torch.float32, 2), torch.get_num_threads()
+    with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as other, kernels.between_kernels():
+        assert (torch.get_num_threads(), other.submit(torch.get_num_threads).result()) == (1, usual)
+        raise KeyboardInterrupt
+    assert torch.get_num_threads() == usual
+
+
 def test_the_callers_floating_point_mode_is_restored():
     assert multiplies(CpuKernels(torch.float32, 2))
     smallest_normal = torch.finfo(torch.float64).tiny

@@ -350,6 +350,24 @@ def test_log_softmax(kernels, vocab_size):
     assert torch.equal(actual[1], actual[2])
 
 
+@pytest.mark.parametrize(("vocab_size", "count"), [(3, 3), (331, 0), (331, 1), (331, 331), (5003, 21), (5003, 256)])
+def test_rank(kernels, vocab_size, count):
+    scores = torch.randn(5, vocab_size) * 9
+    scores[1] = scores[1].sort().values
+    scores[2] = scores[2].round()  # with ties
+    scores[3, 2:] = -torch.inf
+    scores[4] = torch.nan  # of a failed row, which must still give ids
+    chosen = scores[:, 2].clone()
+    ranks, ids, best = (
+        each.cpu() for each in kernels.rank(scores.to(kernels.device), chosen.to(kernels.device), count)
+    )
+    ordered = scores[:4].sort(descending=True).values
+    assert ranks[:4].tolist() == [1 + ordered[row].tolist().index(chosen[row].item()) for row in range(4)]
+    assert torch.equal(best[:4], ordered[:, :count])
+    assert torch.equal(scores.gather(1, ids.long())[:4], best[:4])
+    assert all(len(set(row)) == count for row in ids.tolist())
+
+
 def test_a_row_without_a_distribution_fails_alone(kernels):
     logits = torch.randn(8, 3000)
     logits[0::4, 2999], logits[1::4, 7], logits[2::4] = torch.nan, torch.inf, -torch.inf

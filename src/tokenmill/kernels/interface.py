@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -62,6 +62,10 @@ class Kernels(ABC):
         is_autocast = torch.is_autocast_enabled(self.device.type)  # as in a training loop; asking is the cheaper
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False) if is_autocast else nullcontext():
             yield
+
+    def between_kernels(self) -> AbstractContextManager[None]:
+        """The context for a part of the step that mixes kernels with small operations of torch's own."""
+        return nullcontext()
 
     def recorder(self) -> Recorder:
         return Recorder()
@@ -196,3 +200,11 @@ class Kernels(ABC):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of each row of float32 logits. It is never recorded."""
         return logits.log_softmax(dim=1)
+
+    def rank(self, scores: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row: the rank of its `chosen` score, from 1, and the ids and the scores of its `count` best.
+
+        `count` is at most a row's length. It is never recorded.
+        """
+        best = scores.topk(count)
+        return (scores > chosen[:, None]).sum(dim=1) + 1, best.indices, best.values

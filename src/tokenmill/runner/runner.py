@@ -210,7 +210,7 @@ class BegunStep:
         return masks
 
     def finish(self) -> StepInFlight:
-        with self.runner.kernels.active():
+        with self.runner.kernels.active(), self.runner.kernels.between_kernels():
             scores = self.runner.launch_head(self)
             drawn = Download([self.runner.drawn[: len(self.drawing)]])
         return StepInFlight(drawn, scores, self.prompt_scores, self.drafts)

@@ -64,10 +64,9 @@ class Scores:
 
     def _add(self, job_ids: Sequence[int], logits: Tensor, token_ids: Tensor, count: int, mode: LogprobsMode) -> None:
         logprobs = logits if mode.endswith("logits") else self._kernels.log_softmax(logits)
-        chosen = logprobs.gather(1, token_ids[:, None])
-        ranks = (logprobs > chosen).sum(dim=1) + 1
-        top = logprobs.topk(min(count, logprobs.shape[1]))
-        self._parts.append((job_ids, Download([chosen[:, 0], ranks, top.indices, top.values])))
+        chosen = logprobs.gather(1, token_ids[:, None])[:, 0]
+        standings = self._kernels.rank(logprobs, chosen, min(count, logprobs.shape[1]))
+        self._parts.append((job_ids, Download([chosen, *standings])))
 
 
 def _reports_filtered(how: Sampling) -> bool:

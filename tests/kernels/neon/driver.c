@@ -21,7 +21,7 @@ static const struct {
     NAMED(pack),        NAMED(pack_codes),       NAMED(embed),  NAMED(fill_pending), NAMED(take_rows),
     NAMED(add),         NAMED(normalize),        NAMED(scale),  NAMED(linear),       NAMED(mask),
     NAMED(mix_experts), NAMED(rotate_and_store), NAMED(attend), NAMED(sample),       NAMED(multiply),
-    NAMED(recur),
+    NAMED(recur),       NAMED(log_softmax),      NAMED(rank),
 };
 
 int main(int argc, char **argv) {

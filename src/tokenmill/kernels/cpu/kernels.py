@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate, pairwise
 
 import torch
@@ -15,6 +16,7 @@ from tokenmill.kernels.cpu.fields import ACTIVATIONS, DTYPES
 from tokenmill.kernels.cpu.layout import PanelEncoding, band_row_floats, dense_numbers, quantised_bytes, round_up
 from tokenmill.kernels.cpu.library import choose_variant
 from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor, trim_heap
+from tokenmill.kernels.cpu.openmp import torch_on_this_thread
 from tokenmill.kernels.cpu.pool import Pool
 from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
 from tokenmill.kernels.interface import Kernels, Recorder
@@ -42,6 +44,7 @@ ROWS_AT_ONCE = 192  # of a matmul: enough to hide the reading of the weights, fe
 EXPERT_WORKSPACE_BYTES = 64 << 20  # a step that would need more takes its tokens in rounds
 PARTIALS_PER_THREAD = 512  # of attention; a step that would need more has enough runs to share out evenly
 NO_WINDOW = 1 << 30
+MAX_RANKED = 256  # of a row's best scores: C sorts them by insertion, so more are left to torch
 
 
 class CpuKernels(Kernels):
@@ -58,6 +61,9 @@ class CpuKernels(Kernels):
         self.threads = threads
         self._pool = Pool(library, threads)
         self._weights = WeightMemory()
+
+    def between_kernels(self) -> AbstractContextManager[None]:
+        return torch_on_this_thread()
 
     def recorder(self) -> Recorder:
         return CpuRecorder(self._pool)
@@ -320,6 +326,20 @@ class CpuKernels(Kernels):
         self._call(
             "sample", rows, logits=logits, vocab_size=vocab_size, **draws._asdict(), out=out, workspace=workspace
         )
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = self._empty(*logits.shape)
+        self._call("log_softmax", len(logits), logits=logits, vocab_size=logits.shape[1], out=out)
+        return out
+
+    def rank(self, scores: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        if count > MAX_RANKED:
+            return super().rank(scores, chosen, count)
+        rows, vocab_size = scores.shape
+        ranks, ids = self._empty(rows).view(torch.int32), self._empty(rows, count).view(torch.int32)
+        results = {"ranks": ranks, "best_ids": ids, "best_scores": (best := self._empty(rows, count))}
+        self._call("rank", rows, scores=scores, vocab_size=vocab_size, chosen=chosen, count=count, **results)
+        return ranks, ids, best
 
     def _normalize(self, x: Tensor, norm: Norm, out: Tensor, *, accumulate: bool, factor: float = 1.0) -> Tensor:
         """The call's rows stay tokens, since a replay cuts them down to the live ones."""

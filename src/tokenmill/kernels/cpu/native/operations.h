@@ -264,10 +264,27 @@ typedef struct {
     float *workspace;  // [threads][2][vocab_size, rounded up to LANES]
 } Sample;
 
+typedef struct {
+    const float *logits;
+    int64_t vocab_size;
+    float *out;
+} LogSoftmax;
+
+typedef struct {
+    const float *scores;
+    int64_t vocab_size;
+    const float *chosen;
+    int64_t count;  // at most vocab_size
+    int32_t *ranks;
+    int32_t *best_ids;
+    float *best_scores;
+} Rank;
+
 // Each takes the struct of its name.
 typedef void Operation(Pool *pool, const void *arguments, int64_t rows);
 EXPORT Operation op_pack, op_pack_codes, op_embed, op_fill_pending, op_take_rows, op_add, op_scale, op_multiply,
-    op_normalize, op_linear, op_mix_experts, op_rotate_and_store, op_attend, op_recur, op_mask, op_sample;
+    op_normalize, op_linear, op_mix_experts, op_rotate_and_store, op_attend, op_recur, op_mask, op_sample,
+    op_log_softmax, op_rank;
 
 typedef struct {
     Operation *operation;

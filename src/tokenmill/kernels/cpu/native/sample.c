@@ -4,6 +4,7 @@
 // noisy race among those above the floor is the draw if it lies in the nucleus. If not, no less likely token does
 // either, so the floor rises above it and the race is run again with the same noise.
 #include "elementary.h"
+#include "logits.h"
 
 enum { NO_TOKEN = -1 };
 
@@ -14,11 +15,6 @@ typedef struct {
     int32_t likeliest;
     uint32_t inner_key, outer_key;  // of the noise
 } Row;
-
-INLINE floats load_logits(const float *logits, int64_t i, int64_t size) {
-    if (size - i >= LANES) return load(logits + i);
-    return where(lane_numbers() < (int32_t)(size - i), load_first(logits + i, size - i), splat(-INFINITY));
-}
 
 // The lowest id among equals, or NO_TOKEN.
 static int32_t find_likeliest(const float *logits, int64_t size) {
@@ -88,13 +84,11 @@ static int32_t count_from(const Row *row, float floor) {
     return count;
 }
 
-// In runs, since one long float32 sum would lose the small weights of a large vocabulary.
 static double weight_from(const Row *row, float floor) {
-    enum { RUN = 32 * LANES };
     double total = 0;
-    for (int32_t first = 0; first < row->size; first += RUN) {
+    for (int32_t first = 0; first < row->size; first += SUMMED_RUN) {
         floats sums = {0};
-        for (int32_t i = first; i < min(first + RUN, row->size); i += LANES)
+        for (int32_t i = first; i < min(first + SUMMED_RUN, row->size); i += LANES)
             sums += where(load(row->scaled + i) >= floor, load(row->weights + i), splat(0));
         total += sum_of_lanes(sums);
     }
