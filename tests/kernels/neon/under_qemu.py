@@ -40,7 +40,8 @@ class EmulatedKernels(CpuKernels):
     def _call(self, operation, rows, **fields):
         call = Call(operation, rows, fields)
         struct = np.frombuffer(call.arguments(), dtype=np.int64).copy()
-        pointers = {index: value for index, value in enumerate(call.values()) if isinstance(value, torch.Tensor)}
+        tensors = {index: value for index, value in enumerate(call.values()) if isinstance(value, torch.Tensor)}
+        pointers = {index: tensor for index, tensor in tensors.items() if tensor.data_ptr()}  # an empty one's is null
         memories = {memory.ctypes.data: memory for memory in map(_whole_storage, pointers.values())}
         file = self._driver.with_name("memory")
         offsets = {}
