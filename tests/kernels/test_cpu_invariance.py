@@ -151,14 +151,17 @@ def test_attention_ignores_chunks_blocks_and_neighbours(cpu_kernels, heads, kv_h
         (5, 1, 37, {"window": 77}, None),
         (7, 1, 8, {"window": 530}, torch.float8_e4m3fn),
         (2, 2, 16, {"window": 40}, torch.float8_e5m2),
-        (4, 2, 8, {"window": 530, "soft_cap": 16.0, "sinks": make_sinks(4) + 8}, None),
+        (4, 2, 8, {"window": 530, "soft_cap": 12.0, "sinks": make_sinks(4) + 8}, None),
     ],
 )
 def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, kv_heads, size, options, cache_dtype):
     """One thread takes all of a query's segments in turn, and in a small step several threads take one each."""
     length, block_size = 1100, 16
-    spec = AttentionSpec(heads, kv_heads, size, 0.25, key_scale=0.25, value_scale=2, **options)
+    spec = AttentionSpec(heads, kv_heads, size, size**-0.5, key_scale=0.25, value_scale=2, **options)
     kernels = cpu_kernels(1)
+    has_dot_product = kernels.variant.name == "avx512_bf16" and (cache_dtype or kernels.dtype) == torch.bfloat16
+    if has_dot_product:  # it rounds queries and weights to 8 bits; powers of two at least keep the queries exact
+        spec = replace(spec, scale=0.25, soft_cap=spec.soft_cap and 16.0)
     qkv = normal(kernels, length, (heads + 2 * kv_heads) * size, scale=3)  # the top of the scores then often moves
     blocks = random.Random(0).sample(range(70), 70)
 
@@ -171,9 +174,7 @@ def test_attention_ignores_how_a_long_context_is_shared_out(cpu_kernels, heads, 
     cuts = [0, 505, 511, 512, 513, 520, 1020, 1030, 1041, 1042, 1099, length]
     whole = in_chunks(kernels, [0, length])
     assert same_bits(whole, in_chunks(cpu_kernels(3), cuts))
-    # The scales are powers of two, so queries stay exact. The dot product also rounds each weight to 8 bits.
-    rounds_weights = kernels.variant.name == "avx512_bf16" and (cache_dtype or kernels.dtype) == torch.bfloat16
-    tolerance = 2**-8 * qkv.abs().max().item() if rounds_weights else 1e-3
+    tolerance = 2**-8 * qkv.abs().max().item() if has_dot_product else 1e-3
     assert torch.allclose(whole, in_chunks(REFERENCE, [0, length]), atol=tolerance)
 
 
