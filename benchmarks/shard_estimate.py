@@ -22,7 +22,7 @@ def seconds(worker, count, prompt_tokens, new_tokens):
 
 def shard_steps(shards):
     """Each workload's tokens and draws in a step, and the seconds that one shard takes for it."""
-    overrides = {name: CONFIG[name] // shards for name in CUT} | {"bos_token_id": 1, "eos_token_id": 2}
+    overrides = {name: CONFIG[name] // shards for name in CUT} | {"eos_token_id": 2}
     workloads.TOKEN_IDS = range(100, min(overrides["vocab_size"], 30000))
     options = OPTIONS | {"model": str(FOLDER), "max_model_len": 8192, "hf_overrides": overrides}
     with memory_returned(), Worker("tokenmill", options) as worker:

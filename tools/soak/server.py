@@ -14,7 +14,11 @@ from tools.soak.findings import Findings
 from tools.soak.questions import COMPLETIONS
 from tools.soak.vitals import processes_of
 
-ENVIRONMENT = {"TOKENMILL_ALLOW_RUNTIME_LORA_UPDATING": "1", "TOKENMILL_SERVER_DEV_MODE": "1"}
+ENVIRONMENT = {
+    "TOKENMILL_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "TOKENMILL_SERVER_DEV_MODE": "1",
+    "MALLOC_ARENA_TEST": "128",  # as many heaps as glibc allows on 16 cores; fewer would hide what they strand
+}
 SETTLING_SECONDS = 10
 GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 # All that it may log once it serves.

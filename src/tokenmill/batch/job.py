@@ -24,7 +24,7 @@ from tokenmill.errors import EngineDeadError
 from tokenmill.logs import logger
 from tokenmill.server import listener
 from tokenmill.server.adapters import check_modules
-from tokenmill.server.lifetime import spare_the_collector
+from tokenmill.server.memory import tend_memory
 from tokenmill.server.reporting import Reporting
 from tokenmill.server.service import Service
 
@@ -67,7 +67,7 @@ def _started(
         metrics = reporting.observe(engine, service.model_names[0])
         if args.lora_modules:
             asyncio.run(service.adapters.load_all(args.lora_modules))
-        spare_the_collector()
+        tend_memory()
         yield service, nullcontext() if claimed is None else answering_scrapes(metrics, claimed, args)
 
 

@@ -1,5 +1,6 @@
 """What this process may use of the machine: cores, memory, files and NVIDIA cards, within a container's limits."""
 
+import ctypes
 import math
 import os
 import re
@@ -42,6 +43,12 @@ def available_memory_bytes() -> int:
     # Without /proc, as on macOS, half of the installed memory is taken to be free.
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if kibibytes is None else kibibytes * 1024
     return max(0, min([host, *_memory_headrooms()]))
+
+
+def trim_heap() -> None:
+    """Gives the system the freed memory that glibc keeps. Other C libraries have no such call."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def allow_many_connections() -> None:

@@ -1,7 +1,6 @@
 """The server from start to exit: a quick failure, a drain on SIGTERM, and an exit that shows the engine's death."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -29,11 +28,11 @@ from tokenmill.server.adapters import check_modules
 from tokenmill.server.app import connect, create_app
 from tokenmill.server.connection import Connection
 from tokenmill.server.errors import StoppedError
+from tokenmill.server.memory import tend_memory
 from tokenmill.server.service import Service
 
 LINGER_SECONDS = 2  # after the engine's death, so that a probe can see the 503
 FLUSH_SECONDS = 2  # for the last replies to reach clients that are slow to read them
-COLLECT_AFTER_OBJECTS = 20_000  # at Python's 700, one step's short-lived objects would set off several collections
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
@@ -53,16 +52,10 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             logger.info("Serving %s at %s.", server.service.model_names[0], listener.address_of(claimed, args))
             if (pooler := engine.config.model.pooler) is not None:
                 logger.info("It generates no text. To try it, POST to %s", _example_for(pooler))
-            spare_the_collector()
+            tend_memory()
             uvloop.run(server.run_on(claimed))
             if server.engine_death is not None:
                 raise server.engine_death
-
-
-def spare_the_collector() -> None:
-    """Once the start is over."""
-    gc.freeze()  # full collections then walk only what requests have made
-    gc.set_threshold(COLLECT_AFTER_OBJECTS)
 
 
 def _example_for(pooler: Pooler) -> str:

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenmill.config.host import trim_heap
 from tokenmill.config.model import Activation
 from tokenmill.kernels.cpu import fields
 from tokenmill.kernels.cpu.call import Call, Fields
 from tokenmill.kernels.cpu.fields import ACTIVATIONS, DTYPES
 from tokenmill.kernels.cpu.layout import PanelEncoding, band_row_floats, dense_numbers, quantised_bytes, round_up
 from tokenmill.kernels.cpu.library import choose_variant
-from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor, trim_heap
+from tokenmill.kernels.cpu.memory import WeightMemory, reserve_tensor
 from tokenmill.kernels.cpu.openmp import torch_on_this_thread
 from tokenmill.kernels.cpu.pool import Pool
 from tokenmill.kernels.cpu.recorder import CpuRecorder, recording_on
@@ -70,7 +71,7 @@ class CpuKernels(Kernels):
 
     def trim(self) -> None:
         self._weights = WeightMemory()
-        trim_heap()
+        trim_heap()  # of torch's freed tensors, up to tens of megabytes each
 
     def close(self) -> None:
         self._pool.close()

@@ -1,7 +1,6 @@
 """Memory straight from the system: a page costs nothing until it is written, and goes back with its last tensor."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 
@@ -37,12 +36,6 @@ def reserve(size: int, *, huge_pages: bool = False) -> Bytes:
 
 def reserve_tensor(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.from_numpy(reserve(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
-
-
-def trim_heap() -> None:
-    """glibc keeps the memory of torch's freed tensors, up to tens of megabytes each."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class WeightMemory:
